@@ -1,0 +1,77 @@
+"""What Tidegate stores about a message, and its two stored forms: headers and a compact row."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+FORMAT = 1
+PREFIX = "tidegate-"
+MAX_TEXT_BYTES = 500
+
+
+class History(NamedTuple):
+    attempts: int = 0
+    """Failures charged so far."""
+    spent: float = 0.0
+    """Seconds that those attempts and their waits took."""
+    due: float = 0.0
+    """Wall time before which the message must not start."""
+    first_failed: float = 0.0
+    """Wall time of the first failure, charged or not."""
+    last_charged: float = 0.0
+    """Wall time of the latest charge, while an outage may still refund it."""
+    deaths: int = 0
+    """How often a process died while it may have been running the message."""
+    deaths_alone: int = 0
+    """How many of those deaths came while nothing else was running."""
+    reason: str = ""
+    error: str = ""
+
+    def to_headers(self) -> list[tuple[str, bytes]]:
+        """The headers of a copy. Their size has a fixed bound."""
+        return [(f"{PREFIX}format", b"%d" % FORMAT)] + [
+            (name, str(value).encode(errors="replace")[:MAX_TEXT_BYTES])
+            for name, value in zip(_HEADERS, self, strict=True)
+            if value
+        ]
+
+    @classmethod
+    def from_headers(cls, headers: Iterable[tuple[object, object]]) -> Self:
+        """Read a copy's headers. A bad value counts as absent."""
+        found = dict(headers)
+        return cls.from_row([found.get(name) for name in _HEADERS])
+
+    def to_row(self) -> list[float]:
+        """The numbers alone, for stored state. That state carries the format's version."""
+        return [round(value, 3) for value in self if not isinstance(value, str)]
+
+    @classmethod
+    def from_row(cls, row: Sequence[object]) -> Self:
+        """Read `to_row`'s result. A bad value counts as absent."""
+        return cls._make(
+            _parse(row[index] if index < len(row) else None, default) for index, default in enumerate(cls())
+        )
+
+
+_HEADERS = [PREFIX + field.replace("_", "-") for field in History._fields]
+# Far beyond any real count or date, and small enough for every conversion downstream.
+_MAX_NUMBER = 1e11
+
+
+def _parse(value: object, default: object) -> object:
+    if isinstance(value, bytes):
+        value = value.decode(errors="ignore")
+    if isinstance(default, str):
+        return value[:MAX_TEXT_BYTES] if isinstance(value, str) else default
+    try:
+        number = float(value) if isinstance(value, str | int | float) else math.nan
+    except (ValueError, OverflowError):
+        return default
+    if not 0 <= number < _MAX_NUMBER:
+        return default
+    return int(number) if isinstance(default, int) else number
+
+
+NO_HISTORY = History()
+SUSPECTED = History(deaths=1)
+"""For a message with nothing stored that a dead owner may have been running."""
