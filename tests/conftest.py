@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.brokers import BROKERS, BrokerUnavailable, running
+from tests.brokers import BROKERS, BrokerFailed, BrokerUnavailable, download, running
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=50, suppress_health_check=[HealthCheck.too_slow]
@@ -43,6 +43,17 @@ def pytest_itemcollected(item: pytest.Item) -> None:
     for name in BROKERS:
         if f"{name}_url" in getattr(item, "fixturenames", ()) or words & {name, f"{name}_url"}:
             item.add_marker(name)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Download now, so that a slow network does not use up the first test's timeout."""
+    if session.config.option.collectonly:
+        return
+    for name in BROKERS:
+        if any(item.get_closest_marker(name) for item in session.items):
+            # The fixture meets the same problem, and reports it against the tests that it affects.
+            with contextlib.suppress(BrokerFailed, BrokerUnavailable):
+                download(name)
 
 
 @pytest.hookimpl(wrapper=True)

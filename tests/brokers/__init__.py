@@ -1,6 +1,6 @@
 """Real Kafka and RabbitMQ servers for the tests."""
 
-from .discovery import BROKERS, running
+from .discovery import BROKERS, download, running
 from .errors import BrokerFailed, BrokerUnavailable
 from .kafka import NativeKafka
 from .ports import free_port
@@ -12,6 +12,7 @@ __all__ = [
     "BrokerUnavailable",
     "NativeKafka",
     "NativeRabbitMQ",
+    "download",
     "free_port",
     "running",
 ]

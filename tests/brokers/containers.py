@@ -9,10 +9,14 @@ import docker
 from testcontainers.core.container import DockerContainer
 from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
+from .errors import BrokerFailed
 from .install import KAFKA_VERSION, RABBITMQ_VERSION
 from .kafka import SINGLE_NODE_SETTINGS, NativeKafka
 from .ports import HOST, free_port
 from .rabbitmq import NO_BUSY_WAIT, NativeRabbitMQ
+
+KAFKA_IMAGE = f"apache/kafka:{KAFKA_VERSION}"
+RABBITMQ_IMAGE = f"rabbitmq:{RABBITMQ_VERSION}"
 
 
 def docker_runs() -> bool:
@@ -25,6 +29,15 @@ def docker_runs() -> bool:
             return bool(client.ping())
     except (docker.errors.DockerException, OSError):
         return False
+
+
+def pull(image: str) -> None:
+    try:
+        with contextlib.closing(docker.from_env()) as client:
+            if not client.images.list(image):
+                client.images.pull(image)
+    except (docker.errors.DockerException, OSError) as error:
+        raise BrokerFailed(f"Docker could not pull {image}: {error}") from error
 
 
 @contextlib.contextmanager
@@ -41,7 +54,7 @@ def kafka() -> Iterator[str]:
     }
     env = {f"KAFKA_{key.upper().replace('.', '_')}": str(value) for key, value in settings.items()}
     env["KAFKA_HEAP_OPTS"] = "-Xms128m -Xmx512m"
-    with _container(f"apache/kafka:{KAFKA_VERSION}", env, 9092, port, NativeKafka.ready_line):
+    with _container(KAFKA_IMAGE, env, 9092, port, NativeKafka.ready_line):
         yield f"kafka://{HOST}:{port}"
 
 
@@ -49,16 +62,14 @@ def kafka() -> Iterator[str]:
 def rabbitmq() -> Iterator[str]:
     port = free_port()
     env = {"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": NO_BUSY_WAIT}
-    with _container(f"rabbitmq:{RABBITMQ_VERSION}", env, 5672, port, NativeRabbitMQ.ready_line):
+    with _container(RABBITMQ_IMAGE, env, 5672, port, NativeRabbitMQ.ready_line):
         yield f"amqp://guest:guest@{HOST}:{port}/"
 
 
 def _container(
     image: str, env: Mapping[str, str], inner_port: int, port: int, ready_line: str
 ) -> DockerContainer:
-    return (
-        DockerContainer(image)
-        .with_envs(**env)
-        .with_bind_ports(inner_port, (HOST, port))
-        .waiting_for(LogMessageWaitStrategy(ready_line).with_startup_timeout(120))
-    )
+    container = DockerContainer(image).with_envs(**env)
+    # with_bind_ports() takes no address and publishes on every interface. Docker's client takes this pair.
+    container.ports[str(inner_port)] = (HOST, port)
+    return container.waiting_for(LogMessageWaitStrategy(ready_line).with_startup_timeout(120))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from . import containers
+from . import containers, install
 from .errors import BrokerFailed, BrokerUnavailable
 from .kafka import NativeKafka
 from .native import NativeBroker
@@ -19,16 +19,43 @@ class Broker:
     title: str
     variable: str
     example: str
+    image: str
     container: Callable[[], contextlib.AbstractContextManager[str]]
+    install: Callable[[], object]
     native: Callable[[], NativeBroker]
 
 
 BROKERS = {
-    "kafka": Broker("Kafka", "TEST_KAFKA_URL", "kafka://host:9092", containers.kafka, NativeKafka),
+    "kafka": Broker(
+        title="Kafka",
+        variable="TEST_KAFKA_URL",
+        example="kafka://host:9092",
+        image=containers.KAFKA_IMAGE,
+        container=containers.kafka,
+        install=install.kafka_jars,
+        native=NativeKafka,
+    ),
     "rabbitmq": Broker(
-        "RabbitMQ", "TEST_RABBITMQ_URL", "amqp://guest:guest@host:5672/", containers.rabbitmq, NativeRabbitMQ
+        title="RabbitMQ",
+        variable="TEST_RABBITMQ_URL",
+        example="amqp://guest:guest@host:5672/",
+        image=containers.RABBITMQ_IMAGE,
+        container=containers.rabbitmq,
+        install=install.rabbitmq_prefix,
+        native=NativeRabbitMQ,
     ),
 }
+
+
+def download(name: str) -> None:
+    """Fetch whatever `running(name)` would otherwise have to fetch."""
+    broker = BROKERS[name]
+    if os.environ.get(broker.variable):
+        return
+    if containers.docker_runs():
+        containers.pull(broker.image)
+    else:
+        broker.install()
 
 
 @contextlib.contextmanager

@@ -38,13 +38,13 @@ _POM = f"""\
 
 def java() -> str:
     """Return the path of a Java that is new enough for Kafka."""
-    path = _require("java", "Kafka did not run. Install Java 17 or newer, and Maven")
+    path = _require("java", needed_by="Kafka", install="Java 17 or newer, and Maven")
     try:
         version = re.search(r"\d+", run([path, "--version"]))
     except BrokerFailed:  # Java 8 does not know --version, and macOS has a stub in place of a missing Java.
         version = None
     if version is None or int(version[0]) < 17:
-        raise BrokerUnavailable(f"Kafka did not run. Install Java 17 or newer: {path} is not.")
+        raise BrokerUnavailable(f"Kafka did not run: {path} is too old or broken. Install Java 17 or newer.")
     return path
 
 
@@ -52,7 +52,8 @@ def kafka_jars() -> Path:
     """Return the folder that holds Kafka's class path."""
 
     def download(folder: Path) -> None:
-        maven = _require("mvn", "Kafka did not run. Install Maven")
+        maven = _require("mvn", needed_by="Kafka", install="Maven and Java 17 or newer")
+        java()
         folder.mkdir()
         pom = folder / "pom.xml"
         pom.write_text(_POM)
@@ -66,17 +67,17 @@ def rabbitmq_prefix() -> Path:
     """Return the conda environment that holds RabbitMQ and Erlang."""
 
     def download(folder: Path) -> None:
-        micromamba = _require("micromamba", "RabbitMQ did not run. Install micromamba")
+        micromamba = _require("micromamba", needed_by="RabbitMQ", install="micromamba")
         package = ["--override-channels", "--channel", "conda-forge", f"rabbitmq-server={RABBITMQ_VERSION}"]
         run([micromamba, "create", "--yes", "--prefix", folder, *package], timeout=_DOWNLOAD_TIMEOUT)
 
     return _cached(f"rabbitmq-{RABBITMQ_VERSION}", download)
 
 
-def _require(program: str, advice: str) -> str:
+def _require(program: str, *, needed_by: str, install: str) -> str:
     if path := shutil.which(program):
         return path
-    raise BrokerUnavailable(f"{advice}: {program} is not on PATH.")
+    raise BrokerUnavailable(f"{needed_by} did not run: {program} is not on PATH. Install {install}.")
 
 
 def _cached(name: str, download: Callable[[Path], None]) -> Path:
