@@ -1,4 +1,4 @@
-"""Broker fixtures and the Hypothesis profile."""
+"""Broker and rig fixtures, and the Hypothesis profile."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.brokers import BROKERS, BrokerFailed, BrokerUnavailable, download, running
+from tests.rigs.fixtures import rig, rig_kind, rig_url  # noqa: F401
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=50, suppress_health_check=[HealthCheck.too_slow]

@@ -1,0 +1,98 @@
+"""A loopback TCP proxy that can cut or black-hole its connections."""
+
+import asyncio
+import contextlib
+from urllib.parse import urlsplit
+
+from tests.brokers.ports import HOST
+
+
+class Proxy:
+    """Stands in front of the broker at `url`, on the running loop. Connect to `proxy.url`.
+
+    A Kafka broker tells its clients where to connect next, so the proxy puts its own address in the
+    replies. That works for one node without TLS.
+    """
+
+    def __init__(self, url):
+        self._target = urlsplit(url)
+        self._writers = set()
+        self._tasks = set()
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+        self._refusing = False
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, HOST, 0)
+        self.port = self._server.sockets[0].getsockname()[1]
+        user, at, _ = self._target.netloc.rpartition("@")
+        self.url = self._target._replace(netloc=f"{user}{at}{HOST}:{self.port}").geturl()
+        return self
+
+    async def __aexit__(self, *error):
+        self._server.close()
+        self.refuse()
+        self._flowing.set()
+        await asyncio.gather(*self._tasks)
+        await self._server.wait_closed()
+
+    def cut(self):
+        """Reset the open connections. New ones work."""
+        for writer in self._writers:
+            writer.transport.abort()
+
+    def refuse(self):
+        """Reset the open connections, and each new one, until `heal`."""
+        self._refusing = True
+        self.cut()
+
+    def black_hole(self):
+        """Keep connections open and accept new ones, but pass nothing on, not even a close, until `heal`."""
+        self._flowing.clear()
+
+    def heal(self):
+        self._refusing = False
+        self._flowing.set()
+
+    async def _serve(self, client_reader, client_writer):
+        task = asyncio.current_task()
+        self._tasks.add(task)
+        writers = {client_writer}
+        try:
+            with contextlib.suppress(OSError):
+                reader, writer = await asyncio.open_connection(self._target.hostname, self._target.port)
+                writers.add(writer)
+                self._writers |= writers
+                if not self._refusing:
+                    read_reply = self._read_kafka if self._target.scheme == "kafka" else _read
+                    await asyncio.gather(
+                        self._pipe(_read, client_reader, writer),
+                        self._pipe(read_reply, reader, client_writer),
+                    )
+        finally:
+            for writer in writers:
+                writer.close()
+            self._writers -= writers
+            self._tasks.discard(task)
+
+    async def _pipe(self, read, reader, writer):
+        with contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            while data := await read(reader):
+                await self._flowing.wait()
+                if writer.is_closing():
+                    break
+                writer.write(data)
+                await writer.drain()
+        await self._flowing.wait()
+        writer.close()
+
+    async def _read_kafka(self, reader):
+        size = await reader.readexactly(4)
+        reply = await reader.readexactly(int.from_bytes(size))
+        # A node is a host string and a 32-bit port. "localhost" is as long as "127.0.0.1", so sizes hold.
+        theirs = self._target.hostname.encode() + self._target.port.to_bytes(4)
+        return size + reply.replace(theirs, HOST.encode() + self.port.to_bytes(4))
+
+
+def _read(reader):
+    return reader.read(1 << 16)
