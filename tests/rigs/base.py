@@ -120,7 +120,7 @@ class Rig(ABC):
 
     @abstractmethod
     async def delete(self, name):
-        """Delete a source or a side destination."""
+        """Delete a source or a side destination. The memory broker only empties it."""
 
     async def _crashable(self):
         proxy = await self.proxy()

@@ -33,7 +33,7 @@ class MemoryRig(Rig):
         return name in await self.memory.sources()
 
     async def delete(self, name):
-        self.memory.delete(name)
+        self.memory.truncate(name)
 
     async def _crashable(self):
         return self.broker()
