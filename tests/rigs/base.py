@@ -103,6 +103,10 @@ class Rig(ABC):
         """Send `Record`s or plain bodies with the bare client, in order, and wait until they are stored."""
         await self._produce(source, (item if isinstance(item, Record) else Record(item) for item in records))
 
+    async def other_reader(self, source):
+        """The source and group of another application that gets whatever is produced to `source`."""
+        return source, self.new_group()
+
     @abstractmethod
     async def source(self, partitions=1, name=None):
         """Create a source, and return its name. A queue ignores `partitions`."""

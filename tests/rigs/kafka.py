@@ -5,7 +5,7 @@ import itertools
 from urllib.parse import urlsplit
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.errors import GroupCoordinatorNotAvailableError, for_code
 from aiokafka.protocol.group import LeaveGroupRequest
 
@@ -44,6 +44,10 @@ class KafkaRig(Rig):
             ends = await consumer.end_offsets(partitions)
         commits = await self.admin.list_consumer_group_offsets(group or self.group, partitions=partitions)
         return sum(ends[each] - max(starts[each], commits[each].offset) for each in partitions)
+
+    async def truncate(self, source):
+        """Remove the records of a topic with one partition, as retention would."""
+        await self.admin.delete_records({TopicPartition(source, 0): RecordsToDelete(-1)})
 
     async def exists(self, name):
         return name in await self.admin.list_topics()

@@ -32,8 +32,10 @@ class MemoryRig(Rig):
     async def exists(self, name):
         return name in await self.memory.sources()
 
-    async def delete(self, name):
-        self.memory.truncate(name)
+    async def truncate(self, source):
+        self.memory.truncate(source)
+
+    delete = truncate
 
     async def _crashable(self):
         return self.broker()

@@ -29,6 +29,12 @@ class RabbitMQRig(Rig):
             await queue.bind(await channel.declare_exchange(name, "fanout", durable=True, auto_delete=True))
         return name
 
+    async def other_reader(self, source):
+        name = await self.source()
+        async with self.connection.channel() as channel:
+            await (await channel.get_queue(name)).bind(source)
+        return name, self.new_group()
+
     def name(self, hint="source"):
         name = super().name(hint)
         if hint != "group":

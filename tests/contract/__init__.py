@@ -1,0 +1,1 @@
+"""What every adapter must do, checked on each kind of broker."""
