@@ -66,9 +66,11 @@ class MemoryAssignment:
             return False
         given = [self.held[message] for message in messages if message in self.held]
         if given:
-            waiting = self._aside.setdefault(lane, deque())
-            waiting.extendleft(message.again() for message in reversed(given) if message.lane == lane)
-            waiting.extend(message.again() for message in given if message.lane != lane)
+            if (waiting := self._aside.get(lane)) is None:
+                waiting = self._aside[lane] = deque(message.again() for message in given)
+            else:
+                waiting.extendleft(message.again() for message in reversed(given) if message.lane == lane)
+                waiting.extend(message.again() for message in given if message.lane != lane)
             self._counts[lane] = len(waiting)
             for message in given:
                 self.settle(message)
@@ -133,12 +135,15 @@ class MemoryAssignment:
                 turns.append(reader)
         return taken
 
+    def unsettled(self) -> Iterator[MemoryMessage]:
+        return itertools.chain(self.held.values(), *self._aside.values())
+
     def end(self, *, crashed: bool) -> None:
         unsettled: dict[Cursor, list[MemoryMessage]] = {cursor: [] for cursor in self.cursors}
         if crashed:
             for message in self.held.values():
                 message.stored = SUSPECTED if message.stored is None else message.stored
-        for message in itertools.chain(self.held.values(), *self._aside.values()):
+        for message in self.unsettled():
             unsettled[self._progress.cursor(message.record)].append(message.again())
         for cursor, messages in unsettled.items():
             cursor.give_back(messages)

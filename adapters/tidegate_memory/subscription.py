@@ -54,7 +54,8 @@ class MemorySubscription:
         if self.assignment:
             count += sum(self.assignment.lanes.values())
         # Whatever the last owner has not settled is about to come here.
-        return count + sum(len(other.held) + sum(other.lanes.values()) for other in self._in_the_way())
+        coming = (message.record for other in self._in_the_way() for message in other.unsettled())
+        return count + sum(self._progress.cursor(record) in self._share for record in coming)
 
     async def close(self) -> None:
         self.leave(crashed=False)

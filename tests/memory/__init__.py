@@ -1,0 +1,1 @@
+"""What the memory broker does beyond the contract."""
