@@ -1,0 +1,95 @@
+"""Connections to the brokers, opened when they are first needed."""
+
+import asyncio
+import logging
+import os
+import ssl
+from collections import defaultdict
+from typing import Any
+
+from aiokafka import errors
+from aiokafka.conn import create_conn
+
+from tidegate_kafka.options import Address, Options
+from tidegate_kafka.protocol import NETWORK, TIMED_OUT, KafkaError
+
+Channel = str
+"""A broker answers a connection's requests in turn, so those that must not wait for each other go apart."""
+
+# Each request has its own timeout, so aiokafka's must never come first.
+_NEVER_MS = 1 << 31
+_UNSUPPORTED_VERSION = 35
+_AUTHENTICATION_FAILED = 58
+
+
+class Connections:
+    def __init__(self, options: Options) -> None:
+        self._timeout = options.request_timeout
+        self._arguments = options.for_connection()
+        self._open: dict[tuple[Address, Channel], Any] = {}
+        self._opening: dict[tuple[Address, Channel], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._closed = False
+        # At DEBUG, aiokafka logs whole requests: payloads, and the password of SASL/PLAIN.
+        if not (logger := logging.getLogger("aiokafka.conn")).level:
+            logger.setLevel(logging.WARNING)
+
+    async def send(
+        self, address: Address, channel: Channel, request: Any, timeout: float | None = None
+    ) -> Any:
+        if self._closed:
+            raise KafkaError(0, "Kafka", "the connection is closed")
+        key, timeout = (address, channel), timeout or self._timeout
+        where = f"Kafka at {address[0]}:{address[1]}"
+        try:
+            async with asyncio.timeout(timeout):
+                connection = self._open.get(key)
+                if connection is None or not connection.connected():
+                    connection = await self._connect(key)
+                return await connection.send(request)
+        except TimeoutError:
+            if stuck := self._open.pop(key, None):
+                stuck.close()
+            raise KafkaError(TIMED_OUT, where, f"no answer in {timeout:g} s") from None
+        except (NotImplementedError, errors.IncompatibleBrokerVersion):
+            raise KafkaError(_UNSUPPORTED_VERSION, where, "Tidegate needs Kafka 2.8 or newer") from None
+        except errors.SaslAuthenticationFailed:
+            cause = f"{self._arguments['sasl_mechanism']} authentication failed. Check the user and password"
+            raise KafkaError(_AUTHENTICATION_FAILED, where, cause) from None
+        except (OSError, errors.KafkaError) as error:
+            raise KafkaError(NETWORK, where, self._explain(error)) from None
+
+    def release(self, channel: Channel) -> None:
+        for key in [key for key in self._open if key[1] == channel]:
+            self._open.pop(key).close()
+            self._opening.pop(key, None)
+
+    def close(self) -> None:
+        self._closed = True
+        for connection in self._open.values():
+            connection.close()
+        self._open.clear()
+
+    async def _connect(self, key: tuple[Address, Channel]) -> Any:
+        async with self._opening[key]:
+            if (connection := self._open.get(key)) is not None:
+                if connection.connected():
+                    return connection
+                connection.close()
+            connection = await create_conn(*key[0], request_timeout_ms=_NEVER_MS, **self._arguments)
+            if self._closed:
+                connection.close()
+            self._open[key] = connection
+            return connection
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return f"its certificate is not trusted ({error.verify_message})"
+        if isinstance(error, errors.UnsupportedSaslMechanismError | errors.IllegalSaslStateError):
+            return f"this listener does not offer {self._arguments['sasl_mechanism']}"
+        if isinstance(error, ssl.SSLError):
+            return f"TLS failed ({error.reason})"
+        if isinstance(error, OSError) and error.errno:
+            return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+        if type(error) is OSError:
+            return "no address of that host takes connections"
+        return f"the connection was closed (security_protocol is {self._arguments['security_protocol']})"

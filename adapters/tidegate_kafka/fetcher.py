@@ -1,0 +1,177 @@
+"""Fetching for all of a process's sources, with two requests in flight to each broker.
+
+The *tail* is a long poll for the partitions that have nothing more to read. It uses a fetch session, so
+its cost does not depend on their number. The *quick* one takes those that are behind, and those that the
+long poll now in flight lacks. So an idle partition never holds up a busy one.
+"""
+
+import asyncio
+import itertools
+from typing import Any, Protocol
+
+from tidegate_kafka.cluster import Cluster
+from tidegate_kafka.connections import Channel
+from tidegate_kafka.options import Address
+from tidegate_kafka.protocol import KafkaError, Partition
+from tidegate_kafka.records import Chunk, fetch_request, to_chunk
+from tidegate_kafka.tasks import BACK_OFF, Tasks
+
+# Two requests a second while idle. A record ends the wait at once.
+_TAIL_WAIT = 0.5
+# The longest that a partition which is behind waits for one which is not.
+_QUICK_WAIT = 0.01
+# Enough to fill a response. Naming more would only cost time.
+_BEHIND_A_REQUEST = 16
+_NEW_SESSION = 0, 0
+
+Wanted = dict[Partition, tuple[int, int]]
+
+
+class Cursor(Protocol):
+    partition: Partition
+    next: int
+    """The offset to fetch."""
+    end: int
+    size: int
+    """The most bytes to fetch at once."""
+
+    def wants(self) -> bool: ...
+
+    def received(self, chunk: Chunk) -> None: ...
+
+    def refused(self, code: int) -> None: ...
+
+
+class Fetcher:
+    def __init__(self, cluster: Cluster, group: str) -> None:
+        self._cluster = cluster
+        self._channels = f"tail of {group}", f"quick of {group}"
+        self._cursors: dict[Partition, Cursor] = {}
+        self._nodes: dict[Address, _Node] = {}
+        self._tasks = Tasks()
+        cluster.listeners.append(self._route)
+
+    def add(self, cursors: list[Cursor]) -> None:
+        self._cursors |= {cursor.partition: cursor for cursor in cursors}
+        self._route()
+
+    def remove(self, cursors: list[Cursor]) -> None:
+        for cursor in cursors:
+            del self._cursors[cursor.partition]
+        self._route()
+
+    def wake(self) -> None:
+        """A cursor may want more."""
+        for node in self._nodes.values():
+            node.wake()
+
+    async def close(self) -> None:
+        self._cluster.listeners.remove(self._route)
+        await self._tasks.stop()
+        for channel in self._channels:
+            self._cluster.release(channel)
+
+    def _route(self) -> None:
+        for node in self._nodes.values():
+            node.cursors = {}
+        for partition, cursor in self._cursors.items():
+            if (address := self._cluster.find_leader(partition)) is None:
+                self._cluster.doubt()
+                continue
+            if address not in self._nodes:
+                node = self._nodes[address] = _Node(self._cluster, address, *self._channels)
+                self._tasks.repeat(node.poll_tail)
+                self._tasks.repeat(node.poll_quick)
+            self._nodes[address].cursors[partition] = cursor
+        self.wake()
+
+
+class _Node:
+    def __init__(self, cluster: Cluster, address: Address, tail: Channel, quick: Channel) -> None:
+        self.cursors: dict[Partition, Cursor] = {}
+        """Those served longest ago come first, since a full response leaves out the last."""
+        self._cluster = cluster
+        self._address = address
+        self._tail, self._quick = tail, quick
+        self._session = _NEW_SESSION
+        self._in_session: Wanted = {}
+        self._tailing: Wanted = {}
+        self._tail_wake = asyncio.Event()
+        self._quick_wake = asyncio.Event()
+
+    def wake(self) -> None:
+        self._tail_wake.set()
+        self._quick_wake.set()
+
+    async def poll_tail(self) -> None:
+        self._tail_wake.clear()
+        wanted = {
+            partition: (cursor.next, cursor.size)
+            for partition, cursor in self.cursors.items()
+            if cursor.next >= cursor.end and cursor.wants()
+        }
+        if not wanted:
+            await self._tail_wake.wait()
+            return
+        (session, epoch), known = self._session, self._in_session
+        changed = [each for each in wanted.items() if known.get(each[0]) != each[1]]
+        request = fetch_request(
+            self._cluster, changed, _TAIL_WAIT, self._session, known.keys() - wanted.keys()
+        )
+        self._session, self._in_session, self._tailing = _NEW_SESSION, {}, wanted
+        try:
+            reply = await self._send(self._tail, request)
+        finally:
+            self._tailing = {}
+        if reply.error_code:
+            await asyncio.sleep(BACK_OFF)
+            return
+        # A throttled reply names no session, though it lives on. A broker with no room for one names none.
+        if reply.session_id and session in {0, reply.session_id}:
+            self._session, self._in_session = (reply.session_id, epoch % (2**31 - 1) + 1), wanted
+        await self._hand_out(reply, wanted)
+
+    async def poll_quick(self) -> None:
+        self._quick_wake.clear()
+        tailing = self._tailing
+        uncovered = [
+            cursor
+            for partition, cursor in self.cursors.items()
+            if (cursor.next < cursor.end or tailing.get(partition, (-1,))[0] != cursor.next)
+            and cursor.wants()
+        ]
+        behind = itertools.islice((each for each in uncovered if each.next < each.end), _BEHIND_A_REQUEST)
+        # With no long poll in flight, the next one is about to take those that are not behind.
+        idle = [each for each in uncovered if each.next >= each.end] if tailing else []
+        if not (wanted := {cursor.partition: (cursor.next, cursor.size) for cursor in [*idle, *behind]}):
+            await self._quick_wake.wait()
+            return
+        reply = await self._send(self._quick, fetch_request(self._cluster, wanted.items(), _QUICK_WAIT))
+        await self._hand_out(reply, wanted)
+
+    async def _send(self, channel: Channel, request: Any) -> Any:
+        timeout = _TAIL_WAIT + self._cluster.options.request_timeout
+        try:
+            return await self._cluster.send(self._address, channel, request, timeout)
+        except KafkaError:
+            self._cluster.doubt()
+            raise
+
+    async def _hand_out(self, reply: Any, wanted: Wanted) -> None:
+        for topic, answers in reply.topics:
+            for answer in answers:
+                partition = Partition(topic, answer[0])
+                cursor = self.cursors.get(partition)
+                # The other request may have come first.
+                if cursor is None or partition not in wanted or cursor.next != wanted[partition][0]:
+                    continue
+                if answer[1]:
+                    cursor.refused(answer[1])
+                    continue
+                chunk = to_chunk(self._cluster, cursor.next, answer)
+                if chunk.stop > chunk.start:
+                    self.cursors[partition] = self.cursors.pop(partition)
+                cursor.received(chunk)
+        self.wake()
+        if reply.throttle_time_ms:
+            await asyncio.sleep(reply.throttle_time_ms / 1000)

@@ -1,0 +1,226 @@
+"""Writing records: batched, in order, and confirmed by every in-sync replica."""
+
+import asyncio
+import math
+import random
+import time
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from aiokafka.partitioner import murmur2
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
+
+from tidegate.errors import BrokerError
+from tidegate_kafka.cluster import Cluster
+from tidegate_kafka.options import Address
+from tidegate_kafka.protocol import UNKNOWN_TOPIC, KafkaError, Partition, by_topic
+from tidegate_kafka.records import Headers
+from tidegate_kafka.tasks import BACK_OFF, Tasks, persist
+
+# A reader decodes a whole batch at once, so keep it small. One record may exceed it.
+_BATCH_BYTES = 128 << 10
+_REQUEST_BYTES = 4 << 20
+_ALL_REPLICAS = -1
+# How long a topic that someone has just created may take to show.
+_NEW_TOPIC_PATIENCE = 0.5
+_CODECS = {
+    None: DefaultRecordBatch.CODEC_NONE,
+    "gzip": DefaultRecordBatch.CODEC_GZIP,
+    "snappy": DefaultRecordBatch.CODEC_SNAPPY,
+    "lz4": DefaultRecordBatch.CODEC_LZ4,
+    "zstd": DefaultRecordBatch.CODEC_ZSTD,
+}
+
+
+class _Write(NamedTuple):
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: list[tuple[str, bytes | None]]
+    deadline: float
+    stored: asyncio.Future[int]
+
+
+class _Queue:
+    """One partition's writes. They stay at the front until they are answered, which keeps their order."""
+
+    def __init__(self, codec: str | None) -> None:
+        self.codec = codec
+        self.writes: deque[_Write] = deque()
+        self.busy = False
+        self.alone = 0
+        """How many to send singly, because the broker refuses a batch whole for one bad record."""
+
+    def build(self) -> tuple[int, bytes]:
+        """The next batch, and how many writes it holds."""
+        builder = DefaultRecordBatchBuilder(2, _CODECS[self.codec], 0, -1, -1, -1, _BATCH_BYTES)
+        count = 0
+        for timestamp, key, value, headers, _, _ in self.writes:
+            if (count and self.alone) or builder.append(count, timestamp, key, value, headers) is None:
+                break
+            count += 1
+        return count, bytes(builder.build())
+
+    def answer(self, count: int, outcome: int | BrokerError) -> None:
+        self.alone = max(self.alone - count, 0)
+        for index in range(count):
+            if (stored := self.writes.popleft().stored).done():
+                continue
+            if isinstance(outcome, int):
+                stored.set_result(outcome + index)
+            else:
+                stored.set_exception(outcome)
+
+
+class Producer:
+    """Not idempotent, since one refused record would then block its partition. A retry may store twice."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._loop = asyncio.get_running_loop()
+        self._queues: dict[Partition, _Queue] = {}
+        self._sending: set[Address] = set()
+        self._lookups: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._scheduled = False
+        self._closed = False
+        self._turn = random.randrange(1 << 30)
+        self._tasks = Tasks()
+
+    async def publish(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        """Choose the partition as Java's and aiokafka's producers do."""
+        try:
+            # Callers leave the lock in the order in which they came.
+            deadline = self._loop.time() + _NEW_TOPIC_PATIENCE
+            async with self._lookups[topic]:
+                if topic not in self._cluster.watched or topic not in self._cluster.topics:
+                    await persist(lambda: self._look_up(topic), deadline - self._loop.time())
+        except KafkaError:
+            self._cluster.errors.pop(topic, None)
+            raise
+        choice = self._turn if key is None else murmur2(key) & 0x7FFFFFFF
+        partition = Partition(topic, choice % len(self._cluster.topic(topic).leaders))
+        await self.write(partition, key, value, headers, self._cluster.options.compression_type)
+
+    def write(
+        self,
+        partition: Partition,
+        key: bytes | None,
+        value: bytes | None,
+        headers: Headers = (),
+        codec: str | None = "zstd",
+    ) -> asyncio.Future[int]:
+        """Resolves to the record's offset. Its timestamp is the present, rounded up."""
+        if self._closed:
+            raise BrokerError("The connection to Kafka is closed")
+        headers = list(headers)
+        # Raises for a value of the wrong type, which would otherwise fail its whole batch.
+        DefaultRecordBatchBuilder.size_of(key, value, headers)
+        if (queue := self._queues.get(partition)) is None:
+            queue = self._queues[partition] = _Queue(codec)
+        stored: asyncio.Future[int] = self._loop.create_future()
+        deadline = self._loop.time() + self._cluster.options.request_timeout
+        queue.writes.append(_Write(math.ceil(time.time() * 1000), key, value, headers, deadline, stored))
+        self._schedule()
+        return stored
+
+    async def close(self) -> None:
+        self._closed = True
+        self._tasks.cancel()
+        for queue in self._queues.values():
+            queue.answer(len(queue.writes), BrokerError("The connection closed before Kafka confirmed"))
+        self._queues.clear()
+        await self._tasks.stop()
+
+    async def _look_up(self, topic: str) -> None:
+        await self._cluster.refresh([topic])
+        self._cluster.topic(topic)
+        self._cluster.watched[topic] += 1
+
+    def _schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        """Start one request for each broker that has none."""
+        self._scheduled = False
+        self._turn += 1
+        ready: dict[Address, list[Partition]] = defaultdict(list)
+        for partition, queue in list(self._queues.items()):
+            if queue.busy:
+                continue
+            while queue.writes and queue.writes[0].stored.cancelled():
+                queue.answer(1, 0)
+            if not queue.writes:
+                del self._queues[partition]
+                continue
+            try:
+                address = self._cluster.leader(partition)
+            except KafkaError as error:
+                self._failed(partition, 0, error)
+            else:
+                if address not in self._sending:
+                    ready[address].append(partition)
+        for address, partitions in ready.items():
+            self._sending.add(address)
+            for partition in partitions:
+                self._queues[partition].busy = True
+            self._tasks.start(self._send(address, partitions))
+
+    async def _send(self, address: Address, partitions: list[Partition]) -> None:
+        counts: dict[Partition, int] = {}
+        rows = []
+        size = 0
+        for partition in partitions:
+            if size < _REQUEST_BYTES:
+                # To the back, so that those left out go first next time.
+                queue = self._queues[partition] = self._queues.pop(partition)
+                counts[partition], batch = queue.build()
+                rows.append((partition.topic, (partition.number, batch)))
+                size += len(batch)
+            else:
+                self._queues[partition].busy = False
+        timeout_ms = round(self._cluster.options.request_timeout * 1000)
+        request = ProduceRequest(None, _ALL_REPLICAS, timeout_ms, by_topic(rows))
+        try:
+            reply = await self._cluster.send(address, "produce", request)
+        except KafkaError as error:
+            for partition, count in counts.items():
+                self._failed(partition, count, error)
+        else:
+            for topic, answers in reply.topics:
+                for number, code, offset, *_ in answers:
+                    partition = Partition(topic, number)
+                    if code:
+                        refusal = KafkaError(code, f"Kafka refused a record for {topic!r}")
+                        self._failed(partition, counts[partition], refusal)
+                    else:
+                        self._queues[partition].answer(counts[partition], offset)
+                        self._queues[partition].busy = False
+        finally:
+            self._sending.discard(address)
+            self._schedule()
+
+    def _failed(self, partition: Partition, count: int, error: KafkaError) -> None:
+        queue = self._queues[partition]
+        if error.passing:
+            now = self._loop.time()
+            gone = error.code == UNKNOWN_TOPIC and partition.topic not in self._cluster.topics
+            queue.answer(sum(gone or write.deadline < now for write in queue.writes), error)
+            queue.busy = True
+            self._tasks.start(self._back_off(partition.topic, queue))
+            return
+        if count > 1:
+            queue.alone = count
+        else:
+            queue.answer(count or len(queue.writes), error)
+        queue.busy = False
+
+    async def _back_off(self, topic: str, queue: _Queue) -> None:
+        if topic not in self._cluster.watched:
+            self._cluster.watched[topic] += 1
+        self._cluster.doubt()
+        await asyncio.sleep(BACK_OFF)
+        queue.busy = False
+        self._schedule()

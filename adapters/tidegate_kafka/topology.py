@@ -1,0 +1,123 @@
+"""One source and its side topics: created when they can be, and checked while they are in use."""
+
+import asyncio
+import time
+
+from tidegate.broker import DELAY_TIERS, Source
+from tidegate.errors import BrokerError
+from tidegate_kafka import ranges, topics
+from tidegate_kafka.cluster import Cluster
+from tidegate_kafka.notes import Notes, Ranges
+from tidegate_kafka.producer import Producer
+from tidegate_kafka.protocol import Partition
+from tidegate_kafka.reader import NO_STOP
+from tidegate_kafka.topics import Spec
+
+# Settings change seldom, and a broker looks for expired records only every five minutes by default.
+_CHECK_EVERY = 30.0
+_CHECK_AFTER_FAULT = 1.0
+
+
+class Topology:
+    def __init__(self, cluster: Cluster, producer: Producer, source: Source, group: str) -> None:
+        self.source = source
+        self.side = topics.side_topics(source, group)
+        self.names = [source.name, *(spec.name for spec in self.side)]
+        self.prepared = False
+        self.missing: str | None = None
+        """Why the source cannot be read."""
+        self.fault: str | None = None
+        """What is wrong with a side topic."""
+        self._cluster = cluster
+        self._notes = Notes(cluster, producer, self.side.notes)
+        self._ranges: Ranges | None = None
+        self._was_missing = False
+        self._unsafe: set[str] = set()
+        self._checked: dict[str, str | None] = {}
+        self._checked_at = 0.0
+        self._lock = asyncio.Lock()
+
+    def wait(self) -> float:
+        """Seconds until the next check is due."""
+        if self._checked != self._ids():
+            return 0
+        return self._checked_at + (_CHECK_AFTER_FAULT if self.fault else _CHECK_EVERY) - time.monotonic()
+
+    async def check(self) -> None:
+        """Raises if a side topic cannot be made or is unsafe. None is made for a missing source."""
+        async with self._lock:
+            if self.wait() > 0:
+                return
+            try:
+                await self._check()
+                self.fault = None
+            except BrokerError as error:
+                self.fault = str(error)
+                raise
+            finally:
+                self._checked, self._checked_at = self._ids(), time.monotonic()
+
+    async def check_copy(self, topic: str) -> None:
+        """Raise rather than write to a topic that was recreated, or may lose the copy."""
+        if self._checked.get(topic) != self._id(topic) or (self.fault and self.wait() <= 0):
+            await self.check()
+        if topic in self._unsafe:
+            raise BrokerError(self.fault)
+
+    def partitions(self, numbers: frozenset[int]) -> dict[Partition, str]:
+        """What the owner of these partitions of the source reads, with the ids of the topics."""
+        if not self.prepared or self._id(self.source.name) is None:
+            return {}
+        found = [Partition(self.source.name, number) for number in sorted(numbers)]
+        if 0 in numbers:
+            found += [Partition(self.side.delay.name, tier) for tier in range(len(DELAY_TIERS))]
+            found += [] if self.source.replay else [Partition(self.side.costly.name, 0)]
+        known = self._cluster.topics
+        return {
+            each: topic.id
+            for each in found
+            if (topic := known.get(each.topic)) and each.number in topic.leaders
+        }
+
+    def span(self, partition: Partition) -> tuple[int, int]:
+        """Where reading starts if nothing is committed, and where it ends."""
+        if partition.topic != self.source.name:
+            return 0, NO_STOP
+        default = 0, 0 if self.source.replay else NO_STOP
+        if self._ranges is None or self._ranges.topic_id != self._id(partition.topic):
+            return default
+        return self._ranges.offsets.get(partition.number, default)
+
+    async def _check(self) -> None:
+        cluster, source = self._cluster, self.source
+        if not await cluster.refresh([source.name]) and source.create and not source.replay:
+            self._was_missing = True
+            await topics.ensure(cluster, [Spec(source.name, cluster.options.partitions, {}, {})])
+        try:
+            cluster.topic(source.name)
+        except BrokerError as error:
+            self.missing, self._was_missing = str(error), True
+            return
+        self.missing = None
+        try:
+            await topics.ensure(cluster, self.side, source.name)
+        except topics.UnsafeError as error:
+            self._unsafe = error.names
+            raise
+        self._unsafe = set()
+        if self.prepared:
+            return
+        if source.replay:
+            self._ranges = await ranges.fix_replay(cluster, self._notes, source.name, source.replay)
+        else:
+            self._ranges = await ranges.fix_start(
+                cluster, self._notes, source.name, was_missing=self._was_missing
+            )
+        self.prepared = True
+
+    def _id(self, name: str) -> str | None:
+        topic = self._cluster.topics.get(name)
+        return None if topic is None else topic.id
+
+    def _ids(self) -> dict[str, str | None]:
+        return {name: self._id(name) for name in self.names}
