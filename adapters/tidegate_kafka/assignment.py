@@ -48,12 +48,12 @@ class KafkaAssignment:
         self._topology = topology
         self._source: Source = topology.source
         self._sink = sink
-        self._lanes = Lanes(member.cluster, sink, self.intake.lane_fault)
+        self._lanes = Lanes(member.cluster, self.intake)
         self.lanes: Mapping[bytes, int] = self._lanes.counts
         self._readers: dict[Partition, Reader] = {}
         self._costly: CostlyReader | None = None
         self._state_fault: str | None = None
-        self._ended = False
+        self._started = self._ended = False
 
     async def load(self) -> None:
         """Take over the stored progress, and mark it as in use, before anything is delivered."""
@@ -77,6 +77,7 @@ class KafkaAssignment:
         await self._member.commits.flush([checkpoint.progress for checkpoint in self.checkpoints])
 
     def start(self) -> None:
+        self._started = True
         self.intake.start(list(self._readers.values()))
         self.renew()
 
@@ -88,8 +89,8 @@ class KafkaAssignment:
         self.intake.stop()
         self._lanes.stop()
 
-    async def end(self, *, clean: bool) -> None:
-        """Store what was settled, and unless `clean` is false, that nothing is running any more."""
+    async def end(self) -> None:
+        """Store what was settled, and that nothing is running any more."""
         self.stop_reading()
         self._ended = True
         self.renew()
@@ -100,9 +101,9 @@ class KafkaAssignment:
             if (topic := topics.get(progress.partition.topic)) and topic.id == progress.topic_id
         ]
         try:
-            if clean and progresses and self.share.term == self._member.group.term:
+            if progresses and self.share.term == self._member.group.term:
                 for progress in progresses:
-                    progress.hand_over()
+                    progress.hand_over(used=self._started)
                 await self._member.commits.flush(progresses)
         except BrokerError as error:
             log.warning("The latest work on %r may be repeated. %s", self._source.name, error)
@@ -113,6 +114,10 @@ class KafkaAssignment:
 
     def settle(self, message: Any) -> None:
         message._progress.settled.append(message._at)
+        intake = self.intake
+        intake.held -= 1
+        if intake.starved:
+            intake.schedule()
 
     async def remember(self, message: Any, history: History) -> None:
         self._check(message)
@@ -136,7 +141,12 @@ class KafkaAssignment:
             self._costly.request(count)
 
     def set_aside(self, lane: bytes, messages: Sequence[Any], ahead: Sequence[Any] = ()) -> bool:
-        return not self._ended and self._lanes.add(lane, messages)
+        if self._ended or not self._lanes.add(lane, messages):
+            return False
+        self.intake.held -= len(messages)
+        if self.intake.starved:
+            self.intake.schedule()
+        return True
 
     def recall(self, lane: bytes, count: int) -> None:
         self._lanes.recall(lane, count)

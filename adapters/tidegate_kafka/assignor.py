@@ -57,24 +57,55 @@ def assign(claims: Mapping[str, Claim]) -> dict[str, Shares]:
         for source, numbers in claim.owned.items()
         for number in numbers
     }
+    sizes: dict[str, int] = {}
+    owned: dict[str, Shares] = {}
+    for member, claim in sorted(claims.items()):
+        for source, size in claim.sizes.items():
+            sizes[source] = max(size, sizes.get(source, 0))
+            owned.setdefault(source, {})[member] = []
+    for (source, number), member in sorted(owners.items()):
+        if member in owned.get(source, ()) and number < sizes[source]:
+            owned[source][member].append(number)
+
     grants: dict[str, Shares] = {member: {} for member in claims}
-    load: Counter[str] = Counter()
-    for source in sorted({source for claim in claims.values() for source in claim.sizes}):
-        members = sorted(member for member, claim in claims.items() if source in claim.sizes)
-        size = max(claims[member].sizes[source] for member in members)
-        shares: Shares = {member: [] for member in members}
-        for number in range(size):
-            if (owner := owners.get((source, number))) in shares:
-                shares[owner].append(number)
-        each, extra = divmod(size, len(members))
-        # The odd partitions go to whoever has least so far, else to whoever has them already.
-        members.sort(key=lambda member: (load[member], -len(shares[member])))
-        quotas = {member: each + (rank < extra) for rank, member in enumerate(members)}
-        kept = {member: shares[member][:quota] for member, quota in quotas.items()}
-        free = iter(sorted(set(range(size)).difference(*kept.values())))
+    for source, quotas in _quotas(sizes, owned).items():
+        kept = {member: owned[source][member][:quota] for member, quota in quotas.items()}
+        free = iter(sorted(set(range(sizes[source])).difference(*kept.values())))
         for member, quota in quotas.items():
-            load[member] += quota
             gained = itertools.islice(free, quota - len(kept[member]))
             if share := kept[member] + [number for number in gained if (source, number) not in owners]:
                 grants[member][source] = sorted(share)
     return grants
+
+
+def _quotas(sizes: Mapping[str, int], owned: Mapping[str, Shares]) -> dict[str, dict[str, int]]:
+    """How many partitions each member gets. A source's odd ones stay put, unless that is uneven overall."""
+    quotas = {source: dict.fromkeys(shares, sizes[source] // len(shares)) for source, shares in owned.items()}
+    for source, quota in quotas.items():
+        keepers = [member for member in quota if len(owned[source][member]) > quota[member]]
+        for member in keepers[: sizes[source] % len(quota)]:
+            quota[member] += 1
+    load: Counter[str] = Counter()
+    for quota in quotas.values():
+        load.update(quota)
+
+    def neediest(quota: dict[str, int]) -> str:
+        return min(quota, key=lambda member: (quota[member], load[member]))
+
+    def change(quota: dict[str, int], member: str, by: int) -> None:
+        quota[member] += by
+        load[member] += by
+
+    for source, quota in quotas.items():
+        for _ in range(sizes[source] - sum(quota.values())):
+            change(quota, neediest(quota), 1)
+    moved = True
+    while moved:
+        moved = False
+        for quota in quotas.values():
+            giver, taker = max(quota, key=lambda member: (quota[member], load[member])), neediest(quota)
+            if quota[giver] > quota[taker] and load[giver] > load[taker] + 1:
+                change(quota, giver, -1)
+                change(quota, taker, 1)
+                moved = True
+    return quotas

@@ -101,6 +101,7 @@ class Kafka(Broker):
         if source.replay:
             name, instance = f"{link.group}.replay.{source.replay.name}.{source.name}", _REPLAY_INSTANCE
         await topology.check()
+        await link.fleet.ensure()
         if source.replay and topology.missing:
             raise BrokerError(topology.missing)
         if link is not self._current:
@@ -126,11 +127,13 @@ class Kafka(Broker):
     async def inspect(self, source: Source) -> list[Destination]:
         link = self._link
         side = topics.side_topics(source, link.group)
-        return await topics.examine(link.cluster, [topics.Spec(source.name, None, {}, {}), *side])
+        return await topics.examine(
+            link.cluster, [topics.Spec(source.name, None, {}, {}), *side, link.fleet.spec]
+        )
 
     async def count(self, source: Source) -> int:
         link = self._link
-        notes = Notes(link.cluster, link.producer, topics.side_topics(source, link.group).notes)
+        notes = Notes(link.cluster, link.producer, topics.side_topics(Source(source.name), link.group).notes)
         return await ranges.count(link.cluster, notes, source)
 
     def parking(self, source: str) -> AbstractAsyncContextManager[Parking]:

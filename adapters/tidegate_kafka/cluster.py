@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.offset import OffsetRequest
@@ -13,6 +13,8 @@ from tidegate_kafka.connections import Channel, Connections
 from tidegate_kafka.options import Address, Options
 from tidegate_kafka.protocol import KafkaError, MetadataRequest, Partition, by_topic, check
 from tidegate_kafka.tasks import Tasks, persist, wait
+
+T = TypeVar("T")
 
 EARLIEST = -2
 LATEST = -1
@@ -74,6 +76,9 @@ class Cluster:
         nodes = {node: (host, port) for node, host, port, _ in reply.brokers}
         changed = nodes != self._nodes or self.fault is not None
         self._nodes, self._controller, self.fault = nodes, reply.controller_id, None
+        if names is None:
+            kept = {name for _, name, *_ in reply.topics} | self.watched.keys()
+            self.topics = {name: topic for name, topic in self.topics.items() if name in kept}
         for code, name, high, low, internal, partitions, _ in reply.topics:
             before = self.topics.get(name), self.errors.get(name)
             if partitions:
@@ -155,10 +160,10 @@ class Cluster:
             rows.setdefault(self.leader(partition), []).append((partition.topic, (partition.number, value)))
         return {address: by_topic(each) for address, each in rows.items()}
 
-    async def persist(self, attempt: Callable[[], Any], topics: Collection[str]) -> Any:
+    async def persist(self, attempt: Callable[[], Awaitable[T]], topics: Collection[str]) -> T:
         """Follow the leaders of these topics while they move, for a few seconds."""
 
-        async def follow() -> Any:
+        async def follow() -> T:
             try:
                 return await attempt()
             except KafkaError as error:

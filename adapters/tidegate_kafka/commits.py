@@ -48,6 +48,9 @@ class Checkpoint:
     error: BrokerError | None = None
 
 
+Errors = dict[Checkpoint, BrokerError]
+
+
 @dataclass
 class Committed:
     offset: int
@@ -61,7 +64,7 @@ class Commits:
         self._producer = producer
         self._group = group
         self._checkpoints: dict[Progress, Checkpoint] = {}
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: list[asyncio.Future[Errors]] = []
         self._inline_limit = _INLINE_CHARACTERS
         self._wary_until = 0.0
         self._wake = asyncio.Event()
@@ -85,17 +88,19 @@ class Commits:
         """Return once these are stored as they stand now, or later."""
 
         async def attempt() -> None:
+            errors: Errors = {}
             if all(progress in self._checkpoints for progress in progresses):
-                waiter = asyncio.get_running_loop().create_future()
+                waiter: asyncio.Future[Errors] = asyncio.get_running_loop().create_future()
                 self._waiters.append(waiter)
                 self._wake.set()
-                await waiter
+                errors = await waiter
             for progress in progresses:
                 checkpoint = self._checkpoints.get(progress)
                 if checkpoint is None or not self._owns(checkpoint):
                     raise BrokerError(f"This worker no longer owns {progress.partition}")
-                if checkpoint.error is not None:
-                    raise checkpoint.error.with_traceback(None)
+                if error := errors.get(checkpoint):
+                    fault = self._cluster.fault
+                    raise BrokerError(fault) if fault else error.with_traceback(None)
 
         await persist(attempt, self._cluster.options.request_timeout)
 
@@ -228,8 +233,8 @@ class Commits:
             if isinstance(metadata, Pointer):
                 checkpoint.slot = metadata.slot
 
-    @staticmethod
-    def _release(waiters: list[asyncio.Future[None]]) -> None:
+    def _release(self, waiters: list[asyncio.Future[Errors]]) -> None:
+        errors = {each: each.error for each in self._checkpoints.values() if each.error} if waiters else {}
         for waiter in waiters:
             if not waiter.done():
-                waiter.set_result(None)
+                waiter.set_result(errors)

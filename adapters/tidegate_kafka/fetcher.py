@@ -166,6 +166,7 @@ class _Node:
                 if cursor is None or partition not in wanted or cursor.next != wanted[partition][0]:
                     continue
                 if answer[1]:
+                    self._cluster.doubt()
                     cursor.refused(answer[1])
                     continue
                 chunk = to_chunk(self._cluster, cursor.next, answer)

@@ -34,7 +34,7 @@ class Fleet:
         self._lock = asyncio.Lock()
 
     async def broadcast(self, key: str, value: bytes | None, *, keep: bool) -> None:
-        await self._ensure()
+        await self.ensure()
         if keep:
             await self._producer.write(self._partition, _KEPT + key.encode(), value, codec=None)
         else:
@@ -49,12 +49,12 @@ class Fleet:
             self._cluster.release(channel)
 
     async def _listen(self, channel: Channel) -> AsyncIterator[tuple[str, bytes | None]]:
-        topic_id = await self._ensure()
+        topic_id = await self.ensure()
         kept: dict[str, bytes | None] | None = {}
         position = 0
         while not self._cluster.closed:
             try:
-                if topic_id != (topic_id := await self._ensure()):
+                if topic_id != (topic_id := await self.ensure()):
                     position = 0
                 wait = _POLL if kept is None else 0
                 chunk = await read(self._cluster, self._partition, position, wait=wait, channel=channel)
@@ -83,7 +83,7 @@ class Fleet:
                 kept = None
                 yield "", None
 
-    async def _ensure(self) -> str:
+    async def ensure(self) -> str:
         cluster, name = self._cluster, self.spec.name
         async with self._lock:
             if name not in cluster.topics or cluster.topics[name].id != self._checked:

@@ -61,6 +61,8 @@ class Group:
         self._joining = False
         self._stable_at = -math.inf
         self._banned_until = -math.inf
+        # A new cluster takes a moment to have a coordinator at all.
+        self._quiet_until = time.monotonic() + self._options.session_timeout
         self._serials = itertools.count(time.time_ns())
         self._wake = asyncio.Event()
         self._tasks = Tasks()
@@ -144,7 +146,7 @@ class Group:
         if term != self.term:
             return
         shares, self._sizes = assignor.decode_grant(synced.member_assignment)
-        self._claimed = claim.owned
+        self._claimed = {name: claim.owned.get(name, []) + shares.get(name, []) for name in claim.owned}
         self._must_join = False
         self._renew(sent, stable=True)
         self._report(None)
@@ -164,13 +166,15 @@ class Group:
         request = HeartbeatRequest(self.name, generation, member, self._instance)
         # Early enough to find a new coordinator within the session.
         timeout = self._options.session_timeout / 3
-        reply = await self._cluster.ask_coordinator(self.name, "heartbeat", request, timeout)
-        if (member, generation) != (self.member, self.generation):
-            return
-        if reply.error_code in {0, protocol.REBALANCING}:
-            self._renew(sent, stable=not reply.error_code)
+        was_joining = self._joining
         try:
-            self._check(reply.error_code)
+            code = (await self._cluster.ask_coordinator(self.name, "heartbeat", request, timeout)).error_code
+            if (member, generation) != (self.member, self.generation):
+                return
+            if code in {0, protocol.REBALANCING}:
+                self._renew(sent, stable=not code)
+            if not (was_joining and code == protocol.REBALANCING):
+                self._check(code)
         except KafkaError as error:
             if not self._understood(error):
                 raise
@@ -197,7 +201,7 @@ class Group:
             )
             return False
         elif error.code not in {protocol.REBALANCING, protocol.ILLEGAL_GENERATION}:
-            if not error.passing:
+            if not error.passing or time.monotonic() > max(self.lease, self._quiet_until):
                 self._report(str(error))
             return False
         if not self._joining:

@@ -25,6 +25,10 @@ class Intake:
         self.buffered = 0
         self.budget = RESPONSE_BYTES
         self.reading = False
+        self.held = 0
+        self.starved = False
+        """Whether only the read-ahead holds deliveries back, so that the sink will not call `refill`."""
+        self._read_ahead = 0
         self.wake = member.fetcher.wake
         self._member = member
         self._sink = sink
@@ -56,6 +60,7 @@ class Intake:
         self.lane_fault(None)
 
     def resize(self, read_ahead: int) -> None:
+        self._read_ahead = read_ahead
         self.reading = read_ahead > 0 and bool(self.readers)
         self.wake()
         self.schedule()
@@ -65,9 +70,14 @@ class Intake:
         self.schedule()
 
     def schedule(self) -> None:
+        self.starved = False
         if self._ready and not self._scheduled:
             self._scheduled = True
             asyncio.get_running_loop().call_soon(self._deliver)
+
+    def deliver(self, messages: list[Message], lane: bytes | None = None) -> None:
+        self.held += len(messages)
+        self._sink.deliver(messages, lane)
 
     def vanished(self, count: int) -> None:
         if count:
@@ -108,7 +118,9 @@ class Intake:
         self._scheduled = False
         if not self.reading:
             return
-        count, size = min(self._sink.room(), _DELIVERY), self._sink.room_bytes()
+        room, size, allowed = self._sink.room(), self._sink.room_bytes(), self._read_ahead - self.held
+        self.starved = allowed <= 0 < room
+        count = min(room, allowed, _DELIVERY)
         ready = self._ready
         messages: list[Message] = []
         while ready and count > 0 and size > 0:
@@ -123,4 +135,4 @@ class Intake:
                 ready[reader] = ready.pop(reader)
         if messages:
             self.schedule()
-            self._sink.deliver(messages)
+            self.deliver(messages)

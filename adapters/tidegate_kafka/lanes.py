@@ -5,12 +5,12 @@ import itertools
 import math
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pyroaring import BitMap64
 
-from tidegate.broker import Sink
 from tidegate_kafka.cluster import Cluster
+from tidegate_kafka.intake import Intake
 from tidegate_kafka.message import KafkaMessage
 from tidegate_kafka.progress import Progress
 from tidegate_kafka.records import RESPONSE_BYTES, Record, UnreadableError, batches, read
@@ -38,11 +38,10 @@ class Lanes:
     Within a partition a lane is in the order of the log, wherever its messages came from.
     """
 
-    def __init__(self, cluster: Cluster, sink: Sink, fault: Callable[[str | None], None]) -> None:
+    def __init__(self, cluster: Cluster, intake: Intake) -> None:
         self.counts: dict[bytes, int] = {}
         self._cluster = cluster
-        self._sink = sink
-        self._fault = fault
+        self._intake = intake
         self._offsets: dict[bytes, dict[Progress, BitMap64]] = {}
         self._requests: dict[bytes, int] = {}
         self._spare: OrderedDict[tuple[Progress, int], tuple[Record, int]] = OrderedDict()
@@ -95,7 +94,7 @@ class Lanes:
         outcomes = await asyncio.gather(*passes, return_exceptions=True)
         failures = [outcome for outcome in outcomes if outcome is not None]
         unreadable = [failure for failure in failures if isinstance(failure, UnreadableError)]
-        self._fault(str(unreadable[0]) if unreadable else None)
+        self._intake.lane_fault(str(unreadable[0]) if unreadable else None)
         if unreadable:
             await asyncio.sleep(1)
         elif failures:
@@ -182,10 +181,10 @@ class Lanes:
             self._take(lane, progress, front, len(records))
             if gone := [offset for offset in front if found[offset] is None]:
                 progress.settled += gone
-                self._sink.vanished(len(gone))
+                self._intake.vanished(len(gone))
             try:
                 if records or not self.counts[lane]:
-                    self._sink.deliver(list(progress.messages(records)), lane)
+                    self._intake.deliver(list(progress.messages(records)), lane)
             finally:
                 if not self.counts[lane]:
                     del self.counts[lane], self._offsets[lane]

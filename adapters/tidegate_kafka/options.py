@@ -185,7 +185,7 @@ def _split(url: str) -> tuple[list[Address], dict[str, object]]:
 
 def _rename(given: Mapping[str, Any]) -> dict[str, object]:
     """Take aiokafka's names for durations, and refuse what is unknown or unsafe."""
-    renamed = {}
+    renamed: dict[str, object] = {}
     for name, value in given.items():
         if name in _REFUSED:
             raise ConfigError(f"The Kafka option {name} cannot be set: {_REFUSED[name]}")

@@ -89,15 +89,11 @@ class Producer:
 
     async def publish(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
         """Choose the partition as Java's and aiokafka's producers do."""
-        try:
-            # Callers leave the lock in the order in which they came.
-            deadline = self._loop.time() + _NEW_TOPIC_PATIENCE
-            async with self._lookups[topic]:
-                if topic not in self._cluster.watched or topic not in self._cluster.topics:
-                    await persist(lambda: self._look_up(topic), deadline - self._loop.time())
-        except KafkaError:
-            self._cluster.errors.pop(topic, None)
-            raise
+        deadline = self._loop.time() + _NEW_TOPIC_PATIENCE
+        # Callers leave the lock in the order in which they came.
+        async with self._lookups[topic]:
+            if topic not in self._cluster.watched or topic not in self._cluster.topics:
+                await persist(lambda: self._look_up(topic), deadline - self._loop.time())
         choice = self._turn if key is None else murmur2(key) & 0x7FFFFFFF
         partition = Partition(topic, choice % len(self._cluster.topic(topic).leaders))
         await self.write(partition, key, value, headers, self._cluster.options.compression_type)

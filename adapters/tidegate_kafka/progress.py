@@ -103,11 +103,14 @@ class Progress:
         self.histories[offset] = history
         self.changed = True
 
-    def hand_over(self) -> None:
-        """Nothing runs any more. What is settled after this is ignored."""
+    def hand_over(self, *, used: bool) -> None:
+        """Nothing runs any more. What is settled after this is ignored.
+
+        An owner that delivered nothing passes on the news of a death.
+        """
         self.fold()
         self.settled = _Ignored()
-        self.in_use = False
+        self.in_use = self.after_death and not used
         self.changed = True
 
     def fold(self) -> None:

@@ -97,7 +97,7 @@ _TEXT = CompactString("utf-8")
 _TOPIC_ID = ("id_high", Int64), ("id_low", Int64)
 
 
-class _MetadataResponse(Response):
+class _MetadataResponse(Response):  # type: ignore[misc]
     API_KEY = 3
     API_VERSION = 10
     SCHEMA = Schema(
@@ -139,7 +139,7 @@ class _MetadataResponse(Response):
     )
 
 
-class _Metadata(RequestStruct):
+class _Metadata(RequestStruct):  # type: ignore[misc]
     API_KEY = 3
     API_VERSION = 10
     RESPONSE_TYPE = _MetadataResponse
@@ -161,7 +161,7 @@ class MetadataRequest(_Fixed):
         super().__init__(None if topics is None else [(0, 0, name) for name in topics], False, False, False)
 
 
-class _Heartbeat(RequestStruct):
+class _Heartbeat(RequestStruct):  # type: ignore[misc]
     API_KEY = 12
     API_VERSION = 3
     RESPONSE_TYPE = HeartbeatResponse_v1

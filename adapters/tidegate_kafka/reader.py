@@ -196,6 +196,10 @@ class _SideReader(Reader):
     def wants(self) -> bool:
         return self._intake.reading and not self._chunks and not self._rest
 
+    def received(self, chunk: Chunk) -> None:
+        # A reply may be older than our own latest copy, which must not drop out of the backlog.
+        super().received(chunk._replace(end=max(chunk.end, self.end)))
+
     def _count(self, size: int) -> None:
         pass
 

@@ -51,7 +51,8 @@ class UnreadableError(BrokerError):
     def __init__(self, partition: Partition, first: int, stop: int, cause: Exception) -> None:
         super().__init__(
             f"Cannot read offsets {first} to {stop - 1} of {partition} ({type(cause).__name__}). To pass "
-            f"them, stop the group and reset this partition to {stop} with kafka-consumer-groups"
+            f"them, let the group commit {first}, stop it, and reset this partition to {stop} with "
+            "kafka-consumer-groups"
         )
         self.first = first
         self.stop = stop
@@ -144,8 +145,7 @@ async def read(
             return to_chunk(cluster, offset, answer)
         raise protocol.KafkaError(protocol.TIMED_OUT, f"Cannot read {partition}", "throttled by a quota")
 
-    chunk: Chunk = await cluster.persist(attempt, [partition.topic])
-    return chunk
+    return await cluster.persist(attempt, [partition.topic])
 
 
 async def scan(cluster: Cluster, partition: Partition, stop: int | None = None) -> AsyncIterator[Record]:

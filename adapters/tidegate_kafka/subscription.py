@@ -85,8 +85,8 @@ class KafkaSubscription:
             await self._tasks.stop()
             if (assignment := self._assignment) is not None:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(0 if member.cluster.fault else _CLOSE_TIMEOUT):
-                        await assignment.end(clean=True)
+                    async with asyncio.timeout(_CLOSE_TIMEOUT):
+                        await assignment.end()
                         await self._trim(assignment)
         finally:
             self._assignment = None
@@ -172,12 +172,13 @@ class KafkaSubscription:
             assignment.intake.resize(self._read_ahead)
 
     async def _end(self, assignment: KafkaAssignment) -> None:
+        self._must_restart = True
         assignment.stop_reading()
         if self._started:
             self._started = False
             owned = assignment.share.term == self.member.group.term and assignment.lease > time.monotonic()
             await self._sink.revoke(self.member.cluster.options.drain_timeout if owned else 0)
-        await assignment.end(clean=True)
+        await assignment.end()
         self._assignment = None
 
     async def _trim_often(self) -> None:

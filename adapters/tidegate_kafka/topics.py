@@ -156,7 +156,7 @@ async def _examine_created(cluster: Cluster, specs: Sequence[Spec]) -> list[Dest
 
 async def _create(cluster: Cluster, specs: Sequence[Spec], extra: Mapping[str, str]) -> None:
     replicas = cluster.options.replication_factor or _BROKER_DEFAULT
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (name, partitions or _BROKER_DEFAULT, replicas, [], list({**required, **tuning, **extra}.items()))
         for name, partitions, required, tuning in specs
     ]
@@ -180,8 +180,7 @@ async def _settings(cluster: Cluster, names: Iterable[str]) -> dict[str, dict[st
             found[name] = {key: value for key, value, *_ in entries}
         return found
 
-    settings: dict[str, dict[str, str]] = await cluster.persist(attempt, [name for _, name, _ in resources])
-    return settings
+    return await cluster.persist(attempt, [name for _, name, _ in resources])
 
 
 def _recipe(spec: Spec) -> str:

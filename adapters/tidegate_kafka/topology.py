@@ -41,7 +41,8 @@ class Topology:
         """Seconds until the next check is due."""
         if self._checked != self._ids():
             return 0
-        return self._checked_at + (_CHECK_AFTER_FAULT if self.fault else _CHECK_EVERY) - time.monotonic()
+        amiss = self.fault or None in self._checked.values()
+        return self._checked_at + (_CHECK_AFTER_FAULT if amiss else _CHECK_EVERY) - time.monotonic()
 
     async def check(self) -> None:
         """Raises if a side topic cannot be made or is unsafe. None is made for a missing source."""
