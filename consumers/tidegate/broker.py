@@ -15,6 +15,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from tidegate.errors import ConfigError
 from tidegate.history import History
 from tidegate.message import Message
 from tidegate.reasons import Reason
@@ -228,6 +229,10 @@ class Broker(ABC):
         self, target: str, body: bytes | None, key: bytes | None, headers: Sequence[tuple[str, bytes]]
     ) -> None:
         """Returns once the broker has confirmed. Calls keep the order in which they began."""
+
+    async def sources(self) -> list[str]:
+        """The sources that exist, for patterns to match. Never any group's side destinations."""
+        raise ConfigError(f"{type(self).__name__} cannot list its sources, so name them instead of a pattern")
 
     @abstractmethod
     async def inspect(self, source: Source) -> list[Destination]:

@@ -1,5 +1,8 @@
 """The errors that Tidegate raises. Each has one message that names the cause and holds no secret."""
 
+import os
+import traceback
+
 
 class TidegateError(Exception):
     """Base of the errors below."""
@@ -11,3 +14,18 @@ class ConfigError(TidegateError, ValueError):
 
 class BrokerError(TidegateError):
     """The broker cannot be reached, or refused a request."""
+
+
+def describe(error: BaseException) -> str:
+    """An error's type and where it was raised, for logs. Its text is left out: that may quote a payload."""
+    places = [
+        (frame.f_globals.get("__name__", ""), frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    theirs = [
+        f"{os.path.basename(file)}:{line}"
+        for module, file, line in places
+        if module.partition(".")[0] not in ("tidegate", "asyncio")
+    ]
+    ends = dict.fromkeys(theirs[-1:] + theirs[:1])
+    return type(error).__name__ + (f" at {', from '.join(ends)}" if ends else "")

@@ -1,0 +1,277 @@
+"""The application: its handlers, dependencies and settings, and the ways to run it."""
+
+import asyncio
+import inspect
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from tidegate.broker import Broker
+from tidegate.connection import Connection
+from tidegate.decoding import is_async
+from tidegate.dependencies.dependency import Dependency
+from tidegate.errors import ConfigError, TidegateError
+from tidegate.handler import Handler
+from tidegate.operations.api import Operations
+from tidegate.overload.classifier import EXPIRY
+from tidegate.overload.feature import Feature
+from tidegate.overload.governor import PROCESS, Governor, UserSignal
+from tidegate.overload.levels import Level, LevelName, level_named
+from tidegate.overload.thresholds import DEFAULTS
+from tidegate.publishing import Headers, encode_body, encode_headers
+from tidegate.router import Router
+from tidegate.runtime.calling import Middleware
+from tidegate.runtime.engine import Engine
+from tidegate.schema import suggestion
+from tidegate.selectors import as_name
+from tidegate.settings import DependencySettings, Settings, load_settings, refuse_strays
+from tidegate.telemetry.server import serving
+from tidegate.telemetry.tracing import trace_headers, tracing_middleware
+from tidegate.units import DurationLike, seconds
+
+log = logging.getLogger("tidegate")
+
+Lifespan = Callable[[], AsyncIterator[Any] | AbstractAsyncContextManager[Any]]
+L = TypeVar("L", bound=Lifespan)
+M = TypeVar("M", bound=Middleware)
+ConfigFile = str | os.PathLike[str] | None
+
+
+class App(Router, Operations):
+    """`broker` is a URL or an adapter. The other keywords are settings, as in `tidegate.toml`."""
+
+    def __init__(
+        self, broker: str | Broker | None = None, *, group: str | None = None, **settings: Any
+    ) -> None:
+        super().__init__()
+        self._adapter = broker if isinstance(broker, Broker) else None
+        url = None if self._adapter else broker
+        self._code = Settings.check({"broker": url, "group": group, **settings}, "App")
+        self._settings: Settings | None = None
+        self.dependencies: dict[str, Dependency] = {}
+        self.engine: Engine | None = None
+        """Set while the app is running."""
+        self._signals: dict[str, UserSignal] = {}
+        self._lifespans: list[Callable[[], AbstractAsyncContextManager[Any]]] = []
+        self._middleware: list[Middleware] = []
+        self._connection: Connection | None = None
+        self._governor: Governor | None = None
+        self._stop: asyncio.Event | None = None
+
+    # Declaring
+
+    def dependency(
+        self,
+        name: str,
+        *,
+        max_concurrency: int | None = None,
+        adaptive: bool = True,
+        rate: str | float | None = None,
+        timeout: DurationLike | None = None,
+    ) -> Dependency:
+        """Name something that handlers call, to give it an adaptive limit, a breaker and a level."""
+        if not isinstance(name, str) or not name or name == PROCESS or ":" in name:
+            raise ConfigError(f"A dependency needs a name other than {PROCESS!r}, with no colon in it")
+        if name in self.dependencies:
+            raise ConfigError(f"There is already a dependency named {name!r}")
+        given = {"max_concurrency": max_concurrency, "adaptive": adaptive, "rate": rate, "timeout": timeout}
+        options = {key: value for key, value in given.items() if value is not None}
+        settings = DependencySettings.check(options, f"Dependency {name!r}")
+        dependency = self.dependencies[name] = Dependency(name, settings, self.governor)
+        if self._governor is not None:
+            self._governor.add(name, settings)
+        return dependency
+
+    def feature(self, name: str, *, off_at: Level | LevelName | None = None) -> Feature:
+        """Optional work, switched off from the level `off_at`, or else where the policy table says."""
+        return Feature(name, None if off_at is None else level_named(off_at), self.governor)
+
+    def signal(
+        self,
+        name: str,
+        read: Callable[[], float | Awaitable[float | None] | None],
+        *,
+        dependency: Dependency | None = None,
+        every: DurationLike = 1.0,
+        **thresholds: DurationLike,
+    ) -> None:
+        """Let a reading of your own raise the level of a dependency, or of the whole process.
+
+        `thresholds` are `elevated`, `degraded`, `severe` and `critical`, their `_exit` values, and
+        `stable_for`. `read` runs on the event loop, and may be a coroutine function.
+        """
+        if name in DEFAULTS or name in self._signals:
+            raise ConfigError(f"There is already a signal named {name!r}")
+        if not 0 < seconds(every) < EXPIRY:
+            raise ConfigError(f"Signal {name!r}: every= must be under {EXPIRY:g} s, when a reading expires")
+        checked = Settings.check({"signals": {name: thresholds}}, "App").signals[name]
+        self._signals[name] = UserSignal(
+            read, checked, dependency.name if dependency else PROCESS, seconds(every)
+        )
+        if self._governor is not None:
+            self._governor.watch(name, self._signals[name])
+
+    def lifespan(self, function: L) -> L:
+        """Decorate an async generator: up to its `yield` runs before any handler, and the rest after all."""
+        if inspect.isasyncgenfunction(function):
+            self._lifespans.append(asynccontextmanager(function))
+        elif inspect.isasyncgenfunction(inspect.unwrap(function)):
+            self._lifespans.append(function)  # type: ignore[arg-type]
+        else:
+            raise ConfigError("@app.lifespan takes an `async def` with no parameters and one `yield`")
+        return function
+
+    def middleware(self, function: M) -> M:
+        """Decorate `async def wrap(ctx, call_next)`. It runs around each call, the first one outermost."""
+        try:
+            inspect.signature(function).bind(None, None)
+        except TypeError:
+            raise ConfigError("@app.middleware takes `async def wrap(ctx, call_next)`") from None
+        if not is_async(function):
+            raise ConfigError("@app.middleware takes an `async def`, also around plain handlers")
+        self._middleware.append(function)
+        return function
+
+    # Settings and state
+
+    @property
+    def settings(self) -> Settings:
+        """Those in the code, with the file's and the environment's over them. Read on first use."""
+        return self._settings or self.configure()
+
+    def configure(self, file: ConfigFile = None, **overrides: Any) -> Settings:
+        """Read the settings again, from `file` if given. `overrides` win over everything."""
+        self._settings = load_settings(self._code, file).overlaid(Settings.check(overrides, "Settings"))
+        return self._settings
+
+    def check(self) -> None:
+        """Raise `ConfigError` if the handlers, dependencies and settings do not fit together."""
+        if not self.handlers:
+            raise ConfigError("The app has no handlers: decorate a function with @app.handler(SOURCE)")
+        for handler in self.handlers:
+            for used in handler.uses:
+                name = used if isinstance(used, str) else used.name
+                if name not in self.dependencies:
+                    hint = suggestion(name, list(self.dependencies))
+                    raise ConfigError(f"Handler {handler.name!r}: the app has no dependency {name!r}{hint}")
+        sources = [source for handler in self.handlers for source in handler.sources]
+        if all(isinstance(source, str) for source in sources):
+            refuse_strays("sources", self.settings.sources, list(map(str, sources)))
+        private = [f"handler:{handler.name}" for handler in self.handlers]
+        refuse_strays("dependencies", self.settings.dependencies, [*self.dependencies, *private])
+        refuse_strays("signals", self.settings.signals, [*DEFAULTS, *self._signals])
+
+    def governor(self) -> Governor:
+        """The limits and levels on the running loop. They start on first use, with or without a broker."""
+        loop, governor = asyncio._get_running_loop(), self._governor
+        if governor is not None and (governor.loop is loop or governor.loop.is_running()):
+            if loop is not None and governor.loop is not loop:
+                raise TidegateError("The app is in use on another event loop")
+            return governor
+        if loop is None:
+            raise TidegateError("Dependencies and features need a running event loop: use app.running()")
+        governor = self._governor = Governor(self.settings)
+        for dependency in self.dependencies.values():
+            governor.add(dependency.name, dependency.settings)
+        for name, user_signal in self._signals.items():
+            governor.watch(name, user_signal)
+        return governor
+
+    @property
+    def level(self) -> Level:
+        """The highest level of the process and of any dependency."""
+        governor = self.governor()
+        return governor.level(list(governor.bulkheads))
+
+    # Running
+
+    def connected(self, broker: Broker | None = None) -> AbstractAsyncContextManager[Broker]:
+        """Keep a connection open, to publish many messages from an app that is not running."""
+        if self._connection is None or not self._connection.users:
+            self._connection = Connection(self.settings, self._adapter, broker, self._connection)
+        return self._connection.use()
+
+    async def publish(
+        self, target: str, body: Any, *, key: str | bytes | int | None = None, headers: Headers = ()
+    ) -> None:
+        """Send bytes, text, or anything else as JSON. Returns once the broker has confirmed."""
+        message = encode_body(body), as_name(key), trace_headers(encode_headers(headers))
+        if self.engine is not None:
+            await self.engine.broker.publish(target, *message)
+            return
+        async with self.connected() as broker:
+            await broker.publish(target, *message)
+
+    @asynccontextmanager
+    async def running(self, *, broker: Broker | None = None) -> AsyncIterator[None]:
+        """Consume for as long as the block lasts, and then drain. `broker` replaces the app's own."""
+        async with self.prepared(broker) as engine:
+            await engine.start()
+            log.info("Running %s in group %r", ", ".join(map(repr, engine.intakes)), self.settings.group)
+            yield
+
+    async def run(self) -> None:
+        """Consume until SIGTERM, SIGINT or `stop()`, and then drain. A second signal stops at once."""
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        self._stop = stop
+
+        def on_signal() -> None:
+            log.info("Stopping: running handlers have %g s to finish", self.settings.grace)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_DFL)
+            stop.set()
+
+        with ExitStack() as stack:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                # Only the main thread, on Unix, can catch signals.
+                with suppress(NotImplementedError, RuntimeError, ValueError):
+                    before = signal.getsignal(number)
+                    loop.add_signal_handler(number, on_signal)
+                    stack.callback(signal.signal, number, before)
+                    stack.callback(loop.remove_signal_handler, number)
+            async with self.running():
+                await stop.wait()
+
+    def stop(self) -> None:
+        """Make `run()` drain and return."""
+        if self._stop is not None:
+            self._stop.set()
+
+    @asynccontextmanager
+    async def prepared(
+        self, broker: Broker | None = None, replay: str | None = None
+    ) -> AsyncIterator[Engine]:
+        """An engine that is connected and inside the lifespans, and reads nothing yet.
+
+        `replay` is the name under which the fleet sees it, if it is not a live worker.
+        """
+        if self.engine is not None:
+            raise TidegateError("The app is running already")
+        self.check()
+        async with AsyncExitStack() as stack:
+            connected = await stack.enter_async_context(self.connected(broker))
+            governor = self.governor()
+            stack.callback(self._retire, governor)
+            for lifespan in self._lifespans:
+                await stack.enter_async_context(lifespan())
+            middleware = [*tracing_middleware(connected, self.settings), *self._middleware]
+            engine = self.engine = Engine(connected, governor, self.handlers, middleware)
+            await stack.enter_async_context(serving(engine))
+            await stack.enter_async_context(self.joined(engine, replay))
+            stack.push_async_callback(engine.stop, self.settings.grace)
+            yield engine
+
+    def _retire(self, governor: Governor) -> None:
+        governor.close()
+        self.engine = self._governor = None
+
+    def _add(self, handler: Handler) -> None:
+        if self.engine is not None:
+            raise ConfigError(
+                "the app is running: register handlers first, or use a pattern for later sources"
+            )
+        super()._add(handler)

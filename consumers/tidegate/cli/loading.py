@@ -1,0 +1,67 @@
+"""What the commands share: finding the user's app, and running a coroutine."""
+
+import importlib
+import os
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from tidegate.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tidegate.app import App
+
+T = TypeVar("T")
+AppName = Annotated[str, typer.Argument(metavar="APP", help="The app, as module:attribute.")]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="Settings. The default is ./tidegate.toml.")
+]
+
+
+def load_app(name: str, config: Path | None = None, **overrides: Any) -> "App":
+    """`billing`, `billing:app` and `src/billing.py:app` all work. An override of `None` is left out."""
+    from tidegate.app import App
+
+    module_name, _, attribute = name.strip().partition(":")
+    folder = os.getcwd()
+    if module_name.endswith(".py") or os.sep in module_name:
+        folder, module_name = str(Path(module_name).resolve().parent), Path(module_name).stem
+    if not all(module_name.split(".")):
+        raise ConfigError(f"APP is module:attribute, such as billing:app, not {name!r}")
+    sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(f"There is no module {module_name!r} in {folder} or on the import path") from None
+    app = getattr(module, attribute or "app", None)
+    if not isinstance(app, App):
+        found = [f"{module_name}:{key}" for key, value in vars(module).items() if isinstance(value, App)]
+        hint = f"; try {found[0]}" if found else ""
+        raise ConfigError(f"{module_name}:{attribute or 'app'} is not a tidegate.App{hint}")
+    app.configure(config, **{key: value for key, value in overrides.items() if value is not None})
+    return app
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    """On uvloop, where that is installed."""
+    import asyncio
+    from importlib.util import find_spec
+
+    factory = importlib.import_module("uvloop").new_event_loop if find_spec("uvloop") else None
+    with asyncio.Runner(loop_factory=factory) as runner:
+        return runner.run(main)
+
+
+def log_to_stderr(level: str = "info") -> None:
+    """Does nothing to the handlers of an app that has set up logging itself."""
+    import logging
+
+    if level.upper() not in logging.getLevelNamesMapping():
+        raise ConfigError("--log-level is one of debug, info, warning, error")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("tidegate").setLevel(level.upper())

@@ -1,0 +1,21 @@
+"""`tidegate run`"""
+
+from typing import Annotated
+
+import typer
+
+from tidegate.cli.loading import AppName, ConfigFile, load_app, log_to_stderr, run_async
+
+
+def run(
+    name: AppName,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz here.")
+    ] = None,
+    config: ConfigFile = None,
+    log_level: Annotated[str, typer.Option(help="debug, info, warning or error.")] = "info",
+) -> None:
+    """Consume until SIGTERM or Ctrl-C, and then drain."""
+    app = load_app(name, config, metrics=metrics)
+    log_to_stderr(log_level)
+    run_async(app.run())

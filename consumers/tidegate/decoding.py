@@ -1,0 +1,127 @@
+"""From a handler's annotation to the function that decodes its messages."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
+from tidegate.errors import ConfigError
+from tidegate.message import Message
+from tidegate.schema import suggestion
+
+Decoder = Callable[[bytes], Any]
+"""A user's own decoding of a body. It may be a coroutine function."""
+
+_BOM = b"\xef\xbb\xbf"
+
+
+def is_async(function: object) -> bool:
+    call = getattr(type(function), "__call__", None)  # noqa: B004
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
+
+
+def members(annotation: Any) -> Iterator[Any]:
+    """The types that an annotation allows."""
+    annotation = getattr(annotation, "__value__", annotation)
+    if get_origin(annotation) is Annotated:
+        yield from members(get_args(annotation)[0])
+    elif get_origin(annotation) in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from members(member)
+    else:
+        yield annotation
+
+
+def decoding(annotation: Any, decoder: Decoder | None) -> Callable[[Message], Any]:
+    """The result is awaitable if `decoder` is asynchronous."""
+    allowed = set(members(annotation))
+    nullable = NoneType in allowed or Any in allowed
+    allowed.discard(NoneType)
+    if allowed == {Message}:
+        if decoder:
+            raise ConfigError("decoder= has no use when the handler takes a Message")
+        return lambda message: message
+    if allowed == {bytes} and not decoder:
+        return attrgetter("body") if nullable else _bytes
+    parse = decoder or (_text if allowed == {str} else _json(annotation))
+
+    def decode(message: Message) -> Any:
+        body = message.body
+        return parse(body) if body is not None else None if nullable else _bytes(message)
+
+    async def decode_later(message: Message) -> Any:
+        return decode(message) if message.body is None else await decode(message)
+
+    return decode_later if is_async(decoder) else decode
+
+
+def is_model(annotation: Any) -> bool:
+    """Whether every type that it allows has named fields."""
+    return all(member is NoneType or _fields(member) is not None for member in members(annotation))
+
+
+def attribute_path(annotation: Any, path: tuple[str, ...]) -> tuple[str, ...]:
+    """`path` with aliases replaced by attribute names. A field that the model lacks is refused."""
+    if not path or not is_model(annotation):
+        return path
+    known = {name: field for member in members(annotation) for name, field in (_fields(member) or {}).items()}
+    if path[0] in known:
+        attribute, inner = known[path[0]]
+        return attribute, *attribute_path(inner, path[1:])
+    if any(hasattr(member, path[0]) for member in members(annotation)):
+        return path
+    raise ConfigError(f"the body has no field {path[0]!r}{suggestion(path[0], list(known))}")
+
+
+def literal_values(annotation: Any, path: tuple[str, ...]) -> list[Any]:
+    """The values that a `Literal` field allows, over all the models of a union."""
+    found: list[Any] = []
+    for member in members(annotation):
+        if not path:
+            found += get_args(member) if get_origin(member) is Literal else ()
+        elif field := (_fields(member) or {}).get(path[0]):
+            found += literal_values(field[1], path[1:])
+    return found
+
+
+def _fields(model: Any) -> dict[str, tuple[str, Any]] | None:
+    """By name and by alias: the attribute and its annotation."""
+    if isinstance(model, type) and issubclass(model, BaseModel):
+        return {
+            spelling: (name, field.annotation)
+            for name, field in model.model_fields.items()
+            for spelling in (name, field.validation_alias)
+            if isinstance(spelling, str)
+        }
+    if dataclasses.is_dataclass(model):
+        return {name: (name, annotation) for name, annotation in get_type_hints(model).items()}
+    return None
+
+
+def _bytes(message: Message) -> bytes:
+    body = message.body
+    if body is None:
+        raise ValueError("the message has no body; annotate the parameter `T | None` to take tombstones")
+    return body
+
+
+def _text(body: bytes) -> str:
+    return body.decode("utf-8-sig")
+
+
+def _json(annotation: Any) -> Decoder:
+    try:
+        validate = TypeAdapter(annotation).validator.validate_json
+    except PydanticUserError:
+        raise ConfigError(
+            f"{getattr(annotation, '__name__', annotation)} cannot be read from JSON. Use bytes, str, "
+            "Message or a type that pydantic validates, or pass decoder="
+        ) from None
+    return lambda body: validate(body.removeprefix(_BOM))
+
+
+any_json = _json(Any)

@@ -1,0 +1,49 @@
+"""How a dependency behaves when we put no queue in front of it."""
+
+import math
+
+from tidegate.dependencies.window import SLACK, Window
+
+_NOISE = 2.5
+"""Standard errors that chance exceeds about once in 100 looks."""
+_DRIFT = 0.03
+"""How far a latency may wander between two probes and still be the same one."""
+_HARMLESS_LOSS = 0.03
+"""A share of calls that may fail beyond the usual: a third of the goodput that we can spare."""
+
+
+class Baseline:
+    def __init__(self, window: Window) -> None:
+        self.score = window.score
+        self.error = min(window.error, 1)
+        self.loss = 0.0
+        """The share of calls that fail at any load."""
+
+    @property
+    def seconds(self) -> float:
+        return max(math.exp(self.score) - SLACK, 0)
+
+    def over(self, window: Window) -> float:
+        """How much slower these calls were, as a logarithm. Doubt counts for a higher limit."""
+        return window.score - self.score - self.error / 2
+
+    def compare(self, window: Window) -> int:
+        """1 if these calls were slower than chance explains, -1 if faster, else 0."""
+        difference = window.score - self.score
+        chance = _NOISE * math.hypot(self.error, window.error, _DRIFT)
+        return (difference > chance) - (difference < -chance)
+
+    def lossy(self, window: Window) -> bool:
+        """Whether more of these calls were lost than chance explains."""
+        if window.lost < 3:
+            return False
+        usual = self.loss + _HARMLESS_LOSS
+        return window.loss > usual + _NOISE * math.sqrt(usual / (window.lost + window.succeeded))
+
+    def learn(self, window: Window) -> None:
+        """Takes in calls that met no queue: pooled with what is known if they agree, else in its place."""
+        known = self.error**2 + _DRIFT**2
+        weight = 1 if self.compare(window) else known / (known + window.error**2)
+        self.score += weight * (window.score - self.score)
+        self.error = min(math.sqrt(weight) * window.error, 1)
+        self.loss = window.loss if self.lossy(window) else (self.loss + window.loss) / 2

@@ -1,0 +1,130 @@
+"""Telling an outage from bad messages, by evidence."""
+
+import math
+from collections import deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+# Each success halves the count of failures, so it reaches 20 only when about 9 calls in 10 fail.
+_MANY = 20
+# Fewer are enough when nothing has succeeded for a while, and more messages wait or keep coming.
+_FEW = 3
+_SILENCE = 1.0
+_KEEP_COMING = 10.0
+PROBE_INTERVAL = 0.4
+# How long the messages that a successful probe jumped over may fail without reopening the breaker.
+_JUMPED_GRACE = 10.0
+# Stored times are rounded to milliseconds, and pass through the wall clock.
+_SLACK = 0.005
+_OUTAGES_KEPT = 64
+
+
+class Witness(NamedTuple):
+    """Who failed."""
+
+    identity: Hashable
+    tenant: bytes | None = None
+    first_failed: float = math.inf
+    """When it failed for the first time, if this is not the first."""
+    timed_out_before: bool = False
+
+
+class Breaker:
+    """Opens when many different messages fail and few succeed. While open it lets probes through on a timer.
+
+    Probes are not tracked, so one that hangs or is cancelled cannot keep it open.
+    """
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self.last_success = -math.inf
+        """When the latest call to succeed had begun."""
+        self.stride = 1
+        """How far into the waiting messages the next jumping probe goes."""
+        self._failures = 0
+        self._witnesses: set[Hashable] = set()
+        self._tenants: set[bytes | None] = set()
+        self._began = self._first_start = self._silent_since = self._latest = 0.0
+        self._next_probe = 0.0
+        self._probes = self._jumped = 0
+        self._grace_until = 0.0
+        self._outages: deque[tuple[float, float]] = deque(maxlen=_OUTAGES_KEPT)
+
+    @property
+    def doubting(self) -> bool:
+        return self.is_open or self._failures > 0
+
+    def succeeded(self, count: int, latest_start: float, now: float) -> None:
+        self.last_success = max(self.last_success, latest_start)
+        # A call that began before the failures did says nothing about them.
+        if not self.doubting or latest_start < self._first_start:
+            return
+        if self.is_open:
+            self.is_open = False
+            self._outages.append((self._began, now))
+            self._grace_until = now + _JUMPED_GRACE
+            self._failures = 0
+        self._failures >>= count
+        self._witnesses.clear()
+        if not self._failures:
+            self._tenants.clear()
+
+    def failed(self, witness: Witness, started: float, now: float) -> None:
+        # A message that others have succeeded after is known to be bad by itself.
+        if self.is_open or witness.first_failed < self.last_success or witness.identity in self._witnesses:
+            return
+        if not self._failures:
+            self._began = now
+        if not self._witnesses:
+            self._first_start, self._silent_since = started, now
+        needed = _MANY + (self._jumped if now < self._grace_until else 0)
+        if len(self._witnesses) < needed:
+            self._witnesses.add(witness.identity)
+        if len(self._tenants) < 2:
+            self._tenants.add(witness.tenant)
+        self._failures += 1
+        self._latest = now
+        if self._failures >= needed:
+            self._open(now)
+
+    def review(self, now: float, latency: float, waiting: int) -> None:
+        """Open on the weaker evidence. `waiting` counts the messages that need the dependency."""
+        count = len(self._witnesses)
+        if self.is_open or count < _FEW or now - self._silent_since < self.window(latency):
+            return
+        if waiting > count or self._latest - self._silent_since > _KEEP_COMING:
+            self._open(now)
+
+    @staticmethod
+    def window(latency: float) -> float:
+        """How long it takes for an outage to show."""
+        return max(_SILENCE, 3 * latency)
+
+    def probe_wait(self, now: float) -> float:
+        return max(0.0, self._next_probe - now) if self.is_open else 0.0
+
+    def probe(self, now: float, waiting: int) -> int:
+        """Start a probe. Returns which waiting message to try: the first, and one further on, by turns."""
+        self._next_probe = now + PROBE_INTERVAL
+        self._probes += 1
+        if self._probes % 2 or not waiting:
+            return 0
+        self._jumped = min(self.stride, waiting - 1)
+        if self.stride < 2 * waiting:
+            self.stride *= 2
+        return self._jumped
+
+    def outage_at(self, moment: float) -> tuple[float, float] | None:
+        """The outage, past or present, that `moment` falls in."""
+        outages = [*self._outages, (self._began, math.inf)] if self.is_open else self._outages
+        for began, ended in reversed(outages):
+            if began - _SLACK <= moment <= ended:
+                return began - _SLACK, ended
+        return None
+
+    def _open(self, now: float) -> None:
+        # Failures of a single tenant are for that tenant's own breaker.
+        if len(self._tenants) > 1 or None in self._tenants:
+            self.is_open = True
+            self._next_probe = now + PROBE_INTERVAL
+            self._probes, self._jumped, self.stride = 0, 0, 1

@@ -1,0 +1,167 @@
+"""The permits of one dependency: who may call it now, and what its calls have shown."""
+
+import asyncio
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+
+from tidegate.clock import Clock
+from tidegate.dependencies.breaker import Breaker, Witness
+from tidegate.dependencies.calls import TICK, Calls
+from tidegate.dependencies.limit import AdaptiveLimit
+from tidegate.dependencies.rate import Bucket
+from tidegate.outcomes import Refused
+from tidegate.overload.levels import PRIORITIES
+from tidegate.settings import DependencySettings
+
+# The pause after push-back that names no time, when no other call is running: four calls a second.
+_PUSH_BACK_PAUSE = 0.25
+# A dependency that names a longer time is still asked this often.
+_LONGEST_PAUSE = 60.0
+
+
+class Bulkhead:
+    """The scheduler checks `in_flight` against `limit` itself, and calls `admits` only when `guarded`."""
+
+    def __init__(self, name: str, settings: DependencySettings, clock: Clock) -> None:
+        self.name = name
+        self.settings = settings
+        self.adaptive = AdaptiveLimit(settings.max_concurrency) if settings.adaptive else None
+        self.ceiling = settings.max_concurrency
+        """An operator may lower this, or raise it when the limit is fixed."""
+        self.limit = self._target()
+        self.in_flight = 0
+        self.bucket = Bucket(settings.rate, clock.now()) if settings.rate else None
+        self.breaker = Breaker()
+        self.guarded = self.bucket is not None
+        """Whether anything but the concurrency limit may stand in the way."""
+        self.calls = Calls()
+        self.latency = 0.0
+        """Recent mean time of a successful call."""
+        self.wanted = [-math.inf] * len(PRIORITIES)
+        """When each priority last had work for it."""
+        self.rate_limited = -math.inf
+        """When work last waited for the rate limit."""
+        self.waiting = 0
+        """Messages in memory that need it."""
+        self.on_room: Callable[[], None] = lambda: None
+        self._clock = clock
+        self._paused_until = 0.0
+        self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._arrivals = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def admits(self, now: float) -> bool:
+        return not self._waiters and self._open_now(now)
+
+    def take(self) -> None:
+        self.in_flight += 1
+        if self.bucket is not None:
+            self.bucket.take()
+
+    def release(self) -> None:
+        self.in_flight -= 1
+        if self._waiters:
+            self._grant()
+
+    async def acquire(self, rank: int, wait: float | None) -> None:
+        """Take a permit, behind higher priorities and earlier callers, or raise `Refused`."""
+        now = self.wanted[rank] = self._clock.now()
+        if self.in_flight < self.limit and self.admits(now):
+            self._take_alone(now)
+            return
+        if wait is not None and (self.breaker.is_open or self._paused_until - now > wait):
+            raise self._refusal(now)
+        self.calls.saturated |= self.in_flight >= self.limit
+        granted = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiters, (rank, next(self._arrivals), granted))
+        self.guarded = True
+        try:
+            async with asyncio.timeout(wait):
+                await granted
+        except BaseException as error:
+            if granted.done() and not granted.cancelled():
+                self.release()
+                self.on_room()
+            if isinstance(error, TimeoutError):
+                raise self._refusal(self._clock.now()) from None
+            raise
+
+    def succeeded(self, starts: list[float], latencies: list[float]) -> None:
+        self.calls.starts += starts
+        self.calls.latencies += latencies
+        self.breaker.succeeded(len(starts), max(starts), self._clock.now())
+
+    def failed(self, witness: Witness, started: float, *, timed_out: bool) -> None:
+        if not timed_out:
+            self.calls.failures += 1
+        elif not (witness.timed_out_before and witness.first_failed < self.breaker.last_success):
+            self.calls.timeouts.append(started)
+        self.breaker.failed(witness, started, self._clock.now())
+        self.guarded |= self.breaker.is_open
+
+    def pushed_back(self, started: float, retry_after: float | None) -> None:
+        """Call this while the refused call still holds its permit."""
+        self.calls.push_backs.append(started)
+        # Refusals are instant, so without this the whole buffer would be refused before the next tick.
+        self.limit = max(1, min(self.limit, self.in_flight - 1))
+        if self.in_flight <= 1:
+            self._paused_until = self._clock.now() + min(retry_after or _PUSH_BACK_PAUSE, _LONGEST_PAUSE)
+            self.guarded = True
+
+    def tick(self, now: float) -> Calls:
+        """Adjust the limit, and hand over what was seen since the last tick."""
+        calls, self.calls = self.calls, Calls()
+        calls.in_flight = self.in_flight
+        if calls.latencies:
+            mean = sum(calls.latencies) / len(calls.latencies)
+            self.latency += (mean - self.latency) * (0.3 if self.latency else 1)
+        if self.adaptive is not None:
+            self.adaptive.update(calls, now, self._clock.wall())
+        self.limit = self._target()
+        if self.breaker.doubting:
+            self.breaker.review(now, self.latency, self.waiting)
+        if self._waiters:
+            self._waiters = sorted(waiter for waiter in self._waiters if not waiter[2].done())
+            self._grant()
+            self.calls.saturated = self.in_flight >= self.limit
+        self.guarded = bool(self.bucket or self._waiters or self.breaker.is_open or now < self._paused_until)
+        return calls
+
+    def _target(self) -> int:
+        return min(self.ceiling, self.adaptive.limit) if self.adaptive else self.ceiling
+
+    def _open_now(self, now: float) -> bool:
+        wait = max(self._paused_until - now, self.breaker.probe_wait(now))
+        if wait <= 0 and self.bucket is not None and (wait := self.bucket.wait(now)):
+            self.rate_limited = now
+        if 0 < wait < TICK and self._timer is None:
+            # uvloop's timers count whole milliseconds.
+            self._timer = asyncio.get_running_loop().call_later(max(wait, 0.001), self._reopen)
+        return wait <= 0
+
+    def _reopen(self) -> None:
+        self._timer = None
+        self._grant()
+        self.on_room()
+
+    def _grant(self) -> None:
+        now = self._clock.now()
+        while self._waiters:
+            granted = self._waiters[0][2]
+            if not granted.done():
+                if self.in_flight >= self.limit or not self._open_now(now):
+                    return
+                self._take_alone(now)
+                granted.set_result(None)
+            heapq.heappop(self._waiters)
+
+    def _take_alone(self, now: float) -> None:
+        if self.breaker.is_open:
+            self.breaker.probe(now, 0)
+        self.take()
+
+    def _refusal(self, now: float) -> Refused:
+        self.calls.refusals += 1
+        return Refused(max(1.0, self._paused_until - now))

@@ -1,0 +1,160 @@
+"""A dependency as users see it, and its `call()` blocks."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from types import EllipsisType, TracebackType
+from typing import TYPE_CHECKING, Protocol
+
+from tidegate.dependencies.breaker import Witness
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.errors import ConfigError, TidegateError
+from tidegate.outcomes import Defer, Overloaded, Park, Refused
+from tidegate.overload.levels import PRIORITIES, Level, Priority
+from tidegate.settings import DependencySettings
+from tidegate.units import DurationLike, seconds
+
+if TYPE_CHECKING:
+    from tidegate.overload.governor import Governor
+
+_DEFAULT_WAIT = 5.0
+
+
+class Run(Protocol):
+    """One run of a handler, as its `call()` blocks see it."""
+
+    @property
+    def rank(self) -> int: ...
+
+    def hand_over(self, bulkhead: Bulkhead) -> bool:
+        """Give up the permit that the scheduler took, if it is still held."""
+
+    def limit_thread(self, bulkhead: Bulkhead | None) -> None:
+        """Time the dependency's call from now on, or with `None` stop timing it."""
+
+    def call_succeeded(self, bulkhead: Bulkhead) -> None: ...
+
+    def call_failed(self, bulkhead: Bulkhead, error: BaseException, started: float) -> None: ...
+
+
+class Runner(Protocol):
+    def run(self) -> Run | None: ...
+
+    @property
+    def level(self) -> Level | None: ...
+
+
+RUNNER: ContextVar[Runner | None] = ContextVar("tidegate_runner", default=None)
+
+
+class Dependency:
+    """Something that handlers call and can overload. Made by `app.dependency`."""
+
+    def __init__(self, name: str, settings: DependencySettings, governor: Callable[[], "Governor"]) -> None:
+        self.name = name
+        self.settings = settings
+        self._governor = governor
+
+    @property
+    def level(self) -> Level:
+        return self._governor().level([self.name])
+
+    def call(
+        self, *, priority: Priority | None = None, wait: DurationLike | EllipsisType | None = ...
+    ) -> "Call":
+        """Mark one call, with `async with`, or with `with` in a thread. It also works outside handlers.
+
+        It waits for a permit for `wait`, or else the dependency's timeout or 5 s, and then raises `Refused`.
+        `wait=None` waits for as long as it takes. `priority` defaults to the handler's.
+        """
+        if priority is not None and priority not in PRIORITIES:
+            raise ConfigError(f"priority is one of {', '.join(PRIORITIES)}")
+        return Call(self, priority, wait if wait is None or wait is ... else seconds(wait))
+
+    def __repr__(self) -> str:
+        return f"<Dependency {self.name!r}>"
+
+
+class Call:
+    def __init__(
+        self, dependency: Dependency, priority: Priority | None, wait: float | EllipsisType | None
+    ) -> None:
+        self._governor = dependency._governor()
+        self._bulkhead = self._governor.bulkheads[dependency.name]
+        self._priority = priority
+        self._wait = (self._bulkhead.settings.timeout or _DEFAULT_WAIT) if wait is ... else wait
+        self._runner = RUNNER.get()
+        self._run: Run | None = None
+        self._timeout: asyncio.Timeout | None = None
+        self._started = 0.0
+
+    async def __aenter__(self) -> None:
+        await self._begin()
+        if (timeout := self._bulkhead.settings.timeout) is not None:
+            self._timeout = await asyncio.timeout(timeout).__aenter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if self._timeout is not None:
+                await self._timeout.__aexit__(kind, error, trace)
+        except TimeoutError as timed_out:
+            error = timed_out
+            raise
+        finally:
+            self._end(error)
+
+    def __enter__(self) -> None:
+        async def begin() -> None:
+            await self._begin()
+            if self._run is not None:
+                self._run.limit_thread(self._bulkhead)
+
+        self._on_loop(begin)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        async def end() -> None:
+            self._end(error)
+            if self._run is not None:
+                self._run.limit_thread(None)
+
+        if not self._governor.loop.is_closed():
+            self._on_loop(end)
+
+    async def _begin(self) -> None:
+        run = self._run = self._runner.run() if self._runner else None
+        if run is None or not run.hand_over(self._bulkhead):
+            rank = run.rank if run and not self._priority else PRIORITIES.index(self._priority or "default")
+            await self._bulkhead.acquire(rank, self._wait)
+        self._started = self._governor.clock.now()
+
+    def _end(self, error: BaseException | None) -> None:
+        bulkhead, started = self._bulkhead, self._started
+        try:
+            if error is None:
+                bulkhead.succeeded([started], [self._governor.clock.now() - started])
+                if self._run is not None:
+                    self._run.call_succeeded(bulkhead)
+            elif isinstance(error, Park | Defer | Refused):
+                pass
+            elif self._run is not None:
+                self._run.call_failed(bulkhead, error, started)
+            elif isinstance(error, Overloaded):
+                bulkhead.pushed_back(started, error.retry_after)
+            elif isinstance(error, Exception):
+                bulkhead.failed(Witness(self), started, timed_out=isinstance(error, TimeoutError))
+        finally:
+            bulkhead.release()
+            bulkhead.on_room()
+
+    def _on_loop(self, step: Callable[[], Awaitable[None]]) -> None:
+        if asyncio._get_running_loop() is not None:
+            raise TidegateError("`with dependency.call()` would block the event loop: use `async with`")
+
+        async def run() -> None:
+            await step()
+
+        asyncio.run_coroutine_threadsafe(run(), self._governor.loop).result()

@@ -1,0 +1,67 @@
+"""Sets a limit and gathers the calls that show its effect."""
+
+import math
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from tidegate.dependencies.calls import TICK, Calls
+from tidegate.dependencies.window import Window, thinned
+
+T = TypeVar("T")
+Ticks = Generator[None, None, T]
+"""Work that takes several ticks: each `yield` waits for the next."""
+
+_SMALL_CHANGE = 0.1
+"""A change of less than this share moves latency by less than its noise, so nothing needs to settle."""
+
+
+class Gauge:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.now = -math.inf
+        self.latency: float | None = None
+        self.span = 0.0
+        self._calls = Calls()
+        self._tick_began = self._changed = self._settled = -math.inf
+
+    def feed(self, calls: Calls, now: float) -> None:
+        self._calls, self._tick_began, self.now = calls, max(self.now, now - 10 * TICK), now
+
+    def set(self, limit: int) -> None:
+        if abs(limit - self.limit) > _SMALL_CHANGE * self.limit:
+            self.unsettle()
+        self.limit = limit
+
+    def unsettle(self) -> None:
+        """The load has just changed: calls that end soon say more about the old one."""
+        self._changed, self._settled = self.now, self.now + self.span
+
+    def wait(self, done: Callable[[], bool], seconds: float) -> Ticks[None]:
+        deadline = self.now + seconds
+        while not done() and self.now < deadline:
+            yield
+
+    def watch(self, enough: Callable[[Window], bool], patience: float = math.inf) -> Ticks[Window]:
+        """Gathers calls until they are `enough`, or until none has ended for `patience` seconds."""
+        window = None
+        heard = self.now
+        while self.now - heard < patience:
+            yield
+            calls = self._calls
+            if calls.latencies or calls.timeouts or calls.push_backs or calls.failures:
+                heard = self.now
+                if window or self._has_settled():
+                    window = window or Window(self.limit, self._tick_began)
+                    window.add(calls, self.now)
+                    if window.samples:
+                        self.latency, self.span = window.mean, window.span
+                    if window.seconds >= window.span and enough(window):
+                        break
+            elif window:
+                window.saturated |= calls.saturated
+        return window or Window(self.limit, self.now)
+
+    def _has_settled(self) -> bool:
+        starts = thinned(self._calls.starts + self._calls.timeouts[:32], 32)
+        old = sum(start < self._changed for start in starts)
+        return self.now - TICK / 2 >= self._settled and 2 * old <= len(starts)

@@ -1,0 +1,29 @@
+"""A token bucket."""
+
+# A bucket holds this many seconds of tokens, which adds at most 1% to any 5 s window.
+_BURST_SECONDS = 0.05
+
+
+class Bucket:
+    __slots__ = ("_burst_seconds", "_filled", "_tokens", "rate")
+
+    def __init__(self, rate: float, now: float, burst_seconds: float = _BURST_SECONDS) -> None:
+        self.rate = rate
+        self._burst_seconds = burst_seconds
+        self._tokens = 1.0
+        self._filled = now
+
+    def wait(self, now: float) -> float:
+        """Seconds until there is a token: 0 if there is one now, and infinite at a rate of 0."""
+        if self.rate <= 0:
+            self._filled = now
+            return float("inf")
+        if now > self._filled:
+            # The slack above one token keeps a timer that fires late from lowering the rate.
+            size = 1 + self.rate * self._burst_seconds
+            self._tokens = min(size, self._tokens + (now - self._filled) * self.rate)
+            self._filled = now
+        return 0.0 if self._tokens > 1 - 1e-9 else (1 - self._tokens) / self.rate
+
+    def take(self) -> None:
+        self._tokens -= 1

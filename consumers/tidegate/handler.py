@@ -1,0 +1,98 @@
+"""A registered function, with its signature read and its options checked."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args, get_origin, get_type_hints
+
+from tidegate.context import Context
+from tidegate.decoding import Decoder, attribute_path, decoding, is_async, literal_values, members
+from tidegate.dependencies.dependency import Dependency
+from tidegate.errors import ConfigError
+from tidegate.retry import Retry
+from tidegate.selectors import Selection, as_name
+from tidegate.settings import SourceSettings
+
+SourceName = str | re.Pattern[str]
+BROKER_ORDER = Selection("default")
+"""Order by the record key where the broker has one."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Handler:
+    function: Callable[..., Any]
+    name: str
+    sources: Sequence[SourceName]
+    settings: SourceSettings
+    uses: Sequence[Dependency | str]
+    retry: Retry
+    decoder: Decoder | None
+    tenant: Selection | None
+    order_by: Selection | None
+    cost: Selection | None
+    deadline: Selection | None
+    route_by: Selection | None
+    when: Sequence[object]
+
+    def __post_init__(self) -> None:
+        self.threaded = not is_async(self.function)
+        self.item, self.context_name = _read_signature(self.function, self.decoder is not None)
+        if self.settings.batch_size is not None:
+            if get_origin(self.item) not in (list, Sequence):
+                raise ConfigError("with batch_size=, the first parameter must be annotated list[T]")
+            (self.item,) = get_args(self.item)
+        elif "batch_wait" in self.settings.model_fields_set:
+            raise ConfigError("batch_wait= needs batch_size=")
+        self.decode = decoding(self.item, self.decoder)
+        self.decodes_later = is_async(self.decoder)
+        for selection in (self.tenant, self.order_by, self.cost, self.deadline):
+            attribute_path(self.item, selection.path if selection else ())
+        if self.when and not self.route_by:
+            raise ConfigError("when= needs route_by=, which says where to find the value")
+        if not self.when and self.route_by and self.route_by.path:
+            self.when = literal_values(self.item, self.route_by.path)
+        self.routes = {as_name(value) for value in self.when}
+        """The values of `route_by` that it takes. With none, it takes what no other handler does."""
+
+    def reads(self, source: str) -> bool:
+        return any(
+            name == source if isinstance(name, str) else name.fullmatch(source) for name in self.sources
+        )
+
+
+def _read_signature(function: Callable[..., Any], has_decoder: bool) -> tuple[Any, str | None]:
+    """The body's annotation, and the name of the `Context` parameter if there is one."""
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError("a handler cannot be a generator")
+    if not is_async(function) and is_async(inspect.unwrap(function)):
+        raise ConfigError("a plain decorator hides this async function; make its wrapper `async def`")
+    parameters = list(inspect.signature(function).parameters.values())
+    hints = {parameter.name: _annotation(function, parameter) for parameter in parameters}
+    if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        raise ConfigError("the first parameter must take the message's body")
+    body, *others = parameters
+    if hints[body.name] is Context:
+        raise ConfigError("the body comes first, and the Context after it")
+    if hints[body.name] is body.empty and not has_decoder:
+        raise ConfigError(f"annotate {body.name!r} with bytes, str, Message or a type to read from JSON")
+    context = None
+    for other in others:
+        if Context in members(hints[other.name]) and context is None and other.kind != other.POSITIONAL_ONLY:
+            context = other.name
+        elif other.default is other.empty and other.kind not in (other.VAR_POSITIONAL, other.VAR_KEYWORD):
+            raise ConfigError(f"nothing can be passed for {other.name!r}: annotate it Context, or remove it")
+    return (Any if hints[body.name] is body.empty else hints[body.name]), context
+
+
+def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """Resolved one by one, so that a name imported only for type checking does no harm elsewhere."""
+    inner = inspect.unwrap(getattr(function, "func", function))
+    names = getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner))
+    holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
+    try:
+        return get_type_hints(holder, names, {}, include_extras=True)["hint"]
+    except NameError as error:
+        if parameter.default is not parameter.empty:
+            return parameter.empty
+        raise ConfigError(f"the annotation of {parameter.name!r} cannot be resolved: {error}") from None

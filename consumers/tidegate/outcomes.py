@@ -1,0 +1,49 @@
+"""What a handler raises to say what should become of its message."""
+
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+from tidegate.units import DurationLike, seconds
+
+
+class Park(Exception):
+    """Put the message in parking now, with no retries."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+
+
+class Defer(Exception):
+    """Run the message again later. No attempt is charged."""
+
+    def __init__(self, after: DurationLike = 1.0) -> None:
+        super().__init__(after)
+        self.after = seconds(after)
+
+
+class Overloaded(Exception):
+    """The dependency pushed back, as with a 429 or 503: slow down, and charge no attempt.
+
+    `retry_after` takes a duration, or the text of a Retry-After header. Text that is neither is ignored.
+    """
+
+    def __init__(self, retry_after: DurationLike | None = None) -> None:
+        super().__init__(retry_after)
+        self.retry_after = None if retry_after is None else _retry_after(retry_after)
+
+
+class Refused(Overloaded):
+    """`Dependency.call()` got no permit in time. Left uncaught, it defers the message uncharged."""
+
+
+class Invalid(Exception):
+    """A message could not be decoded, or a selector failed on it. The cause says why."""
+
+
+def _retry_after(value: DurationLike) -> float | None:
+    with suppress(ValueError):
+        return seconds(value)
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(str(value)).timestamp() - time.time())
+    return None

@@ -1,0 +1,152 @@
+"""The control loop: each tick it adjusts the limits, reads the signals and moves the levels.
+
+It needs no broker, so dependencies, features and admission work in any asyncio program.
+"""
+
+import asyncio
+import contextvars
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from tidegate.clock import running_clock
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.calls import TICK, Calls
+from tidegate.errors import describe
+from tidegate.overload.classifier import Classifier
+from tidegate.overload.levels import Level
+from tidegate.overload.policy import policy_table
+from tidegate.overload.signals import DependencySignals, ProcessSignals
+from tidegate.overload.thresholds import Thresholds
+from tidegate.reasons import Reason
+from tidegate.settings import DependencySettings, Settings, plain, sections_for
+
+log = logging.getLogger("tidegate")
+
+PROCESS = "process"
+_IDLE_TICKS = 10
+_NO_CALLS = Calls()
+_BLOCKED_LOOP = 1.0
+
+
+class UserSignal(NamedTuple):
+    read: Callable[[], float | Awaitable[float | None] | None]
+    thresholds: Thresholds
+    subject: str
+    every: float
+
+
+class Governor:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.loop = asyncio.get_running_loop()
+        self.clock = running_clock()
+        self.policy = policy_table(settings.policy)
+        self.classifier = Classifier(settings.signals)
+        self.bulkheads: dict[str, Bulkhead] = {}
+        self.forced = Level.NORMAL
+        """An operator's override. It can raise a level, and never lowers one."""
+        self.heard: Mapping[str, Level] = {}
+        """The levels that other workers report for dependencies."""
+        self.holds_messages = False
+        self.before_tick: list[Callable[[float], None]] = []
+        self.after_tick: list[Callable[[float], None]] = []
+        self.ticked_at = self.clock.now()
+        self._signals: dict[str, DependencySignals] = {}
+        self._process = None if self.clock.virtual else ProcessSignals()
+        self._open_breakers: set[str] = set()
+        self._memory_alert = False
+        self._readers: list[asyncio.Task[None]] = []
+        self._ticks = 0
+        # A fresh context, or the timer would keep that of whichever request first used a dependency.
+        self._timer = self.loop.call_later(TICK, self._tick, context=contextvars.Context())
+
+    def add(self, name: str, settings: DependencySettings, *, measured: bool = True) -> Bulkhead:
+        settings = settings.overlaid(*sections_for(name, self.settings.dependencies))
+        self.bulkheads[name] = Bulkhead(name, settings, self.clock)
+        if measured:
+            self._signals[name] = DependencySignals()
+        return self.bulkheads[name]
+
+    def watch(self, name: str, signal: UserSignal) -> None:
+        override = self.settings.signals.get(plain(name), Thresholds())
+        self.classifier.define(name, override.over(signal.thresholds))
+        self._readers.append(self.loop.create_task(self._read(name, signal), context=contextvars.Context()))
+
+    def level(self, subjects: Iterable[str]) -> Level:
+        """The highest of the process's level, the subjects' and the operator's."""
+        level = max(self.forced, self.classifier.level(PROCESS))
+        for subject in subjects:
+            level = max(level, self.classifier.level(subject), self.heard.get(subject, level))
+        return level
+
+    def cause(self, subjects: Iterable[str]) -> str:
+        """Why `level` is what it is, as `subject: signal`. Empty at NORMAL."""
+        subjects = [PROCESS, *subjects]
+        if level := self.level(subjects):
+            for subject in subjects:
+                if self.classifier.level(subject) == level:
+                    return f"{subject}: {self.classifier.cause(subject)}"
+                if self.heard.get(subject) == level:
+                    return f"{subject}: other workers"
+        return Reason.OPERATOR if level else ""
+
+    def close(self) -> None:
+        self._timer.cancel()
+        for reader in self._readers:
+            reader.cancel()
+
+    def _tick(self) -> None:
+        self._timer = self.loop.call_later(TICK, self._tick)
+        now = self.clock.now()
+        lag, self.ticked_at = max(0.0, now - self.ticked_at - TICK), now
+        self._ticks += 1
+        for step in self.before_tick:
+            step(now)
+        for bulkhead in self.bulkheads.values():
+            busy = bulkhead.in_flight or bulkhead.waiting or bulkhead.guarded or bulkhead.calls != _NO_CALLS
+            if busy or not self._ticks % _IDLE_TICKS:
+                self._measure(bulkhead, now)
+        self._measure_process(now, lag)
+        for change in self.classifier.update(now):
+            severity = logging.WARNING if change.after > change.before else logging.INFO
+            log.log(severity, "Level of %r went from %s to %s: %s is %.3g", *change)
+        for step in self.after_tick:
+            step(now)
+
+    def _measure(self, bulkhead: Bulkhead, now: float) -> None:
+        name, calls = bulkhead.name, bulkhead.tick(now)
+        if name in self._signals:
+            self.classifier.read(name, self._signals[name].measure(calls, now), now)
+        if bulkhead.breaker.is_open != (name in self._open_breakers):
+            self._open_breakers ^= {name}
+            if bulkhead.breaker.is_open:
+                log.warning("Breaker of %r opened: many different calls failed, and few succeeded", name)
+            else:
+                log.info("Breaker of %r closed: a call succeeded", name)
+
+    def _measure_process(self, now: float, lag: float) -> None:
+        if self._process is None:
+            return
+        if lag > _BLOCKED_LOOP:
+            log.warning("The event loop stood still for %.1f s. Blocking code belongs in a plain `def`", lag)
+        self.classifier.read(PROCESS, self._process.measure(now, lag, self.holds_messages), now)
+        if self._process.memory_alert and not self._memory_alert:
+            log.error("Memory is near its limit, and buffered messages are not the cause")
+        self._memory_alert = self._process.memory_alert
+
+    async def _read(self, name: str, signal: UserSignal) -> None:
+        failing = False
+        while True:
+            try:
+                value = signal.read()
+                value = await value if inspect.isawaitable(value) else value
+                if value is not None:
+                    self.classifier.read(signal.subject, {name: float(value)}, self.clock.now())
+                failing = False
+            except Exception as error:
+                if not failing:
+                    log.error("Signal %r cannot be read: %s", name, describe(error))
+                failing = True
+            await asyncio.sleep(signal.every)

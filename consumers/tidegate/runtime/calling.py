@@ -1,0 +1,100 @@
+"""Builds the function that decodes a job and calls its handler, through any middleware."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tidegate.context import Context
+from tidegate.handler import Handler
+from tidegate.outcomes import Invalid
+from tidegate.runtime.settlement import Settlement
+from tidegate.runtime.threads import Threads
+from tidegate.scheduling.batches import Batch
+from tidegate.scheduling.job import UNDECODED, Job
+
+Middleware = Callable[[Context, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+_Invoke = Callable[[Any, Job], Awaitable[Any]]
+
+
+def caller(
+    handler: Handler,
+    middleware: Sequence[Middleware],
+    threads: Threads | None,
+    settlement: Settlement,
+    *,
+    batched: bool,
+) -> Callable[[Job], Awaitable[Any]]:
+    """With no `threads`, as on a virtual clock, a plain function runs on the loop."""
+    invoke = _invoker(handler, threads)
+    for outer in reversed(middleware):
+        invoke = _wrapped(outer, invoke)
+    decode, function = handler.decode, handler.function
+    direct = not (middleware or handler.threaded or handler.context_name)
+
+    def body_of(job: Job) -> Any:
+        body = job.body
+        if body is not UNDECODED:
+            # The handler may change it, so a retry gets a new one.
+            job.body = UNDECODED
+            return body
+        try:
+            return decode(job.message)
+        except OSError:
+            raise
+        except Exception as error:
+            raise Invalid from error
+
+    async def body_later(job: Job) -> Any:
+        if job.body is not UNDECODED or not handler.decodes_later:
+            return body_of(job)
+        try:
+            return await decode(job.message)
+        except ValueError as error:
+            # Anything else may be the schema registry's fault, so it is retried like the handler's errors.
+            raise Invalid from error
+
+    def call(job: Job) -> Awaitable[Any]:
+        return function(body_of(job)) if direct else invoke(body_of(job), job)
+
+    async def call_later(job: Job) -> None:
+        await invoke(await body_later(job), job)
+
+    async def call_batch(batch: Job) -> None:
+        assert isinstance(batch, Batch)
+        bodies: dict[Job, Any] = {}
+        invalid: dict[Job, Invalid] = {}
+        for job in batch.members:
+            try:
+                bodies[job] = await body_later(job) if handler.decodes_later else body_of(job)
+            except Invalid as error:
+                invalid[job] = error
+        if not invalid:
+            await invoke(list(bodies.values()), batch)
+            return
+        for job in batch.leave_out(invalid):
+            settlement.failed(job, invalid[job])
+        if members := batch.members:
+            batch.message = members[0].message
+            await invoke([bodies[job] for job in members], batch)
+
+    return call_batch if batched else call_later if handler.decodes_later else call
+
+
+def _invoker(handler: Handler, threads: Threads | None) -> _Invoke:
+    function, name = handler.function, handler.context_name
+
+    def call(body: Any, job: Job) -> Any:
+        return function(body, **{name: Context(job)}) if name else function(body)
+
+    async def call_plain(body: Any, job: Job) -> None:
+        result = await threads.run(partial(call, body, job)) if threads else call(body, job)
+        # A lambda or a wrapper may only have made the coroutine that does the work.
+        if result is not None and inspect.isawaitable(result):
+            await result
+
+    return call_plain if handler.threaded else call
+
+
+def _wrapped(middleware: Middleware, inner: _Invoke) -> _Invoke:
+    return lambda body, job: middleware(Context(job), partial(inner, body, job))

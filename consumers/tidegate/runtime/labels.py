@@ -1,0 +1,104 @@
+"""From delivered messages to jobs: each one's handler, tenant and key."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tidegate.decoding import any_json, attribute_path, is_model
+from tidegate.handler import BROKER_ORDER
+from tidegate.history import NO_HISTORY
+from tidegate.message import Message
+from tidegate.reasons import Reason
+from tidegate.runtime.settlement import Fault
+from tidegate.scheduling.holding import Holding
+from tidegate.scheduling.job import UNDECODED, Job
+from tidegate.scheduling.route import Route
+from tidegate.selectors import Selection, name_reader, reader
+
+
+class Labels:
+    """A body is decoded on arrival only if a selector looks into it. Otherwise that waits for the start."""
+
+    def __init__(self, routes: Sequence[Route], *, keyed: bool) -> None:
+        self._first = routes[0]
+        handler = self._first.handler
+        order_by = handler.order_by
+        if order_by is BROKER_ORDER:
+            order_by = Selection("key") if keyed else None
+        self.ordered = order_by is not None
+        self._routes = {value: route for route in routes for value in route.handler.routes}
+        self._fallback = next((route for route in routes if not route.handler.routes), None)
+
+        # With a model or a decoder, selectors see the value that the handler gets. Else they see the JSON.
+        self._decoded = handler.decoder is not None or (handler.route_by is None and is_model(handler.item))
+        self._parse: Callable[[Message], Any] = handler.decode if self._decoded else _json
+        naming = [handler.tenant, order_by, handler.route_by]
+        screening = [option for route in routes for option in (route.handler.cost, route.handler.deadline)]
+        self._parses = any(selection and selection.path for selection in naming)
+        self.parses_later = handler.decodes_later and any(one and one.path for one in naming + screening)
+        self._tenant, self._key, self._route = (
+            name_reader(self._fitted(selection)) if selection else None for selection in naming
+        )
+        self._cannot_fail = not handler.route_by and all(
+            selection is None or selection.kind in ("key", "header") for selection in naming
+        )
+        self._by_record_key = order_by == Selection("key")
+
+    def jobs(self, messages: list[Message], holding: Holding, now: float) -> list[Job]:
+        if not self._cannot_fail:
+            return [self.job(message, holding, now) for message in messages]
+        route, tenant, key, by_record_key = self._first, self._tenant, self._key, self._by_record_key
+        return [
+            Job(
+                message,
+                route,
+                tenant(message, None) if tenant else None,
+                message.key if by_record_key else key(message, None) if key else None,
+                holding,
+                now,
+            )
+            for message in messages
+        ]
+
+    def job(self, message: Message, holding: Holding, now: float, body: Any = UNDECODED) -> Job:
+        try:
+            if self._parses and body is UNDECODED:
+                body = self._parse(message)
+            tenant = self._tenant(message, body) if self._tenant else None
+            key = self._key(message, body) if self._key else None
+            route = (
+                self._routes.get(self._route(message, body), self._fallback) if self._route else self._first
+            )
+        except Exception as error:
+            return self.unusable(message, holding, now, Fault(Reason.INVALID, error))
+        if route is None:
+            return self.unusable(message, holding, now, Fault(Reason.UNROUTED))
+        job = Job(message, route, tenant, key, holding, now)
+        if self._decoded:
+            job.body = body
+        return job
+
+    def unusable(self, message: Message, holding: Holding, now: float, fault: Fault) -> Job:
+        job = Job(message, self._first, None, None, holding, now)
+        job.body, job.history = fault, job.history or NO_HISTORY
+        return job
+
+    def field(self, selection: Selection, job: Job) -> Any:
+        """A field of a job's body, for the checks before its start."""
+        body = job.body
+        if body is UNDECODED:
+            if self.parses_later:
+                # An asynchronous decoder's value is used up by the first attempt, which was checked.
+                return None
+            body = self._parse(job.message)
+            if self._decoded:
+                job.body = body
+        return reader(self._fitted(selection))(job.message, body)
+
+    def _fitted(self, selection: Selection) -> Selection:
+        if not (selection.path and self._decoded):
+            return selection
+        return Selection("body", ".".join(attribute_path(self._first.handler.item, selection.path)))
+
+
+def _json(message: Message) -> Any:
+    return None if message.body is None else any_json(message.body)

@@ -1,0 +1,112 @@
+"""The checks made just before a start: the message's deadline, and its cost."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tidegate.clock import Clock
+from tidegate.history import NO_HISTORY
+from tidegate.outcomes import Invalid
+from tidegate.reasons import Reason
+from tidegate.runtime.labels import Labels
+from tidegate.runtime.settlement import Settlement
+from tidegate.scheduling.job import Job
+from tidegate.scheduling.route import Route
+from tidegate.selectors import Selection, as_time, reader
+
+# With no `max_cost`, a message is costly at this many times the median. A small body never is.
+_FAR_ABOVE = 20
+_SMALL_BODY = 16 << 10
+_SAMPLES_A_DELIVERY = 4
+_SAMPLES_KEPT = 101
+# Costly messages return at a fifth of the rate at which the source is being handled, and at least this.
+_RETURN_SHARE = 0.2
+_LEAST_RETURN = 10
+
+
+class Screen:
+    def __init__(self, route: Route, labels: Labels, settlement: Settlement, clock: Clock) -> None:
+        self.waiting: list[Job] = []
+        """Costly jobs that keep their place in their keys until the level allows them."""
+        self._route = route
+        self._labels = labels
+        self._settlement = settlement
+        self._clock = clock
+        self._costs: list[float] = []
+        self._max_cost: float | None = None
+        self._expired = False
+        route.screen = self._passes
+        route.screening = route.handler.deadline is not None
+
+    def sample(self, jobs: Sequence[Job]) -> None:
+        """Learn the usual cost from a few of the jobs just delivered."""
+        for job in jobs[:: 1 + len(jobs) // _SAMPLES_A_DELIVERY]:
+            if job.route is self._route and job.history is None:
+                try:
+                    self._costs.append(self._cost(job))
+                except Exception:
+                    continue
+        del self._costs[:-_SAMPLES_KEPT]
+
+    def tick(self) -> None:
+        route = self._route
+        self._max_cost = self._threshold() if route.policy.costly == "park" else None
+        route.screening = self._max_cost is not None or route.handler.deadline is not None
+        if self._max_cost is None and self.waiting:
+            released, self.waiting = self.waiting, []
+            for job in released:
+                if job in job.holding.held:
+                    route.retry(job)
+        if self._expired and not route.running:
+            # With everything expiring, no run would ever show that the handler has become quick again.
+            route.mean_time *= 0.9
+        self._expired = False
+
+    def returns(self, rate: float) -> int:
+        """How many parked costly messages may come back in the next second."""
+        allowed = self._route.policy.costly == "run" and self._route.paused is None
+        return max(_LEAST_RETURN, int(rate * _RETURN_SHARE)) if allowed else 0
+
+    def forget_released(self) -> None:
+        self.waiting = [job for job in self.waiting if job in job.holding.held]
+
+    def _passes(self, job: Job) -> bool:
+        route, settlement = self._route, self._settlement
+        try:
+            deadline = self._read(route.handler.deadline, job)
+            late = deadline is not None and self._clock.wall() + route.mean_time > as_time(deadline)
+            costly = self._max_cost is not None and self._cost(job) > self._max_cost
+        except Exception as error:
+            invalid = Invalid()
+            invalid.__cause__ = error
+            settlement.failed(job, invalid)
+            return False
+        history = job.history or NO_HISTORY
+        if late:
+            self._expired = True
+            if route.settings.on_expired == "drop":
+                settlement.drop(job, Reason.EXPIRED)
+            else:
+                settlement.park(job, history._replace(reason=Reason.EXPIRED))
+        elif costly and job.key is not None:
+            self.waiting.append(job)
+        elif costly:
+            settlement.park(job, history._replace(reason=Reason.COSTLY))
+        return not (late or costly)
+
+    def _threshold(self) -> float:
+        if (given := self._route.settings.max_cost) is not None:
+            return given
+        usual = sorted(self._costs)[len(self._costs) // 2] if self._costs else 0
+        least = _SMALL_BODY if self._route.handler.cost is None else 0
+        return max(_FAR_ABOVE * usual, least) if usual > 0 else float("inf")
+
+    def _cost(self, job: Job) -> float:
+        selection = self._route.handler.cost
+        return job.size if selection is None else float(self._read(selection, job) or 0)
+
+    def _read(self, selection: Selection | None, job: Job) -> Any:
+        if selection is None:
+            return None
+        if selection.path:
+            return self._labels.field(selection, job)
+        return reader(selection)(job.message, None)

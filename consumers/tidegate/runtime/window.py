@@ -1,0 +1,52 @@
+"""How far to read ahead."""
+
+import math
+
+# A quarter of a second of work covers a fetch's round trip and a tick, and is little to give back.
+_AHEAD = 0.25
+_LEAST = 64
+_LEAST_AT_ANY_LEVEL = 4
+# Shrinking may cost the adapter a new consumer, so it waits this long.
+_SHRINK_AFTER = 1.0
+
+
+class Window:
+    def __init__(self, cap: int) -> None:
+        self.cap = cap
+        self.size = 0
+        """How many messages from the source may be held, running ones included."""
+        self.step = 1
+        """The fewest worth fetching."""
+        self.requested = 0
+        """What the adapter was last told."""
+        self.rate = 0.0
+        """Messages that leave the buffer each second."""
+        self.extra = 0.0
+        """Added while the buffer is full of messages that cannot run."""
+        self._passing = 0.0
+        self._needed_at = -math.inf
+
+    def measure(self, rate: float, diverted_rate: float) -> None:
+        """Quick up and slower down, because too small a window would hide the rate that it holds back."""
+        self.rate = max(rate, 0.8 * self.rate + 0.2 * rate)
+        self._passing = max(diverted_rate, 0.8 * self._passing)
+
+    def widen(self, up_to: float) -> None:
+        self.extra = max(self.extra, min(up_to, self.cap, max(_LEAST, 2 * self.extra)))
+
+    def narrow(self) -> None:
+        self.extra *= 0.95
+
+    def fit(self, now: float, running: int, share: float, least: int) -> None:
+        """`share` is the policy's, and `least` what batches and probes need whatever it says."""
+        ahead = max(_LEAST_AT_ANY_LEVEL, share * max(_LEAST, self.rate * _AHEAD, running / 2))
+        self.size = min(self.cap, int(running + ahead + self.extra) + least)
+        self.step = max(1, min(self.size - running, int(ahead)) // 3)
+        wanted = min(self.cap, 1 << math.ceil(math.log2(self.size + self._passing * _AHEAD)))
+        if wanted >= self.requested:
+            self._needed_at = now
+        if wanted > self.requested or now - self._needed_at > _SHRINK_AFTER:
+            self.requested = wanted
+
+    def shut(self) -> None:
+        self.size = self.requested = 0

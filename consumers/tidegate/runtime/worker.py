@@ -1,0 +1,202 @@
+"""A long-lived task that runs one job after another."""
+
+import asyncio
+import contextvars
+import math
+from typing import TYPE_CHECKING, Any
+
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.dependency import RUNNER
+from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused
+from tidegate.overload.levels import Level
+from tidegate.scheduling.job import Job
+
+if TYPE_CHECKING:
+    from tidegate.runtime.workers import Workers
+
+# Handlers that never wait give the loop a turn this often: commits and heartbeats wait no longer.
+_SLICE = 0.002
+
+
+class Run:
+    """What the `call()` blocks of one run of a handler have done. Most runs never need one."""
+
+    def __init__(self, worker: "Worker", job: Job) -> None:
+        self.rank = job.route.rank
+        self.handed_over: set[Bulkhead] = set()
+        self.blamed = False
+        """Whether the latest call failed, and has been counted against its dependency."""
+        self.interrupted: tuple[Bulkhead, float] | None = None
+        """A call that was cancelled, or is in a thread: the one to blame if the handler times out."""
+        self._worker = worker
+        self._job = job
+
+    def hand_over(self, bulkhead: Bulkhead) -> bool:
+        route = self._job.route
+        if bulkhead in self.handed_over or bulkhead not in route.bulkheads:
+            return False
+        route.marks_calls()
+        self.handed_over.add(bulkhead)
+        self.limit_thread(None)
+        return True
+
+    def limit_thread(self, bulkhead: Bulkhead | None) -> None:
+        worker = self._worker
+        if worker.job is self._job:
+            now = self._job.holding.clock.now()
+            self.interrupted = (bulkhead, now) if bulkhead else None
+            if not worker.timed_out:
+                call_ends = now + (bulkhead.settings.timeout or math.inf) if bulkhead else math.inf
+                worker.deadline = min(worker.started + self._job.route.settings.timeout, call_ends)
+
+    def call_succeeded(self, bulkhead: Bulkhead) -> None:
+        self.blamed = False
+
+    def call_failed(self, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
+        if isinstance(error, asyncio.CancelledError):
+            self.interrupted = bulkhead, started
+        else:
+            self.blamed = True
+            self._worker.blame(self._job, bulkhead, error, started)
+
+
+class Worker:
+    def __init__(self, pool: "Workers", context: contextvars.Context) -> None:
+        self.job: Job | None = None
+        self.started = 0.0
+        self.deadline = math.inf
+        self.timed_out = False
+        self.revoked = False
+        self._pool = pool
+        self._run: Run | None = None
+        self._context = context
+        self.task = pool.loop.create_task(self._work(), name="tidegate-worker", context=context)
+
+    @property
+    def level(self) -> Level | None:
+        job = self.job
+        return None if job is None else job.route.level
+
+    def run(self) -> Run | None:
+        if self._run is None and self.job is not None:
+            self._run = Run(self, self.job)
+        return self._run
+
+    def time_out(self) -> None:
+        """A thread cannot be stopped, so it keeps its key and permits; only its dependency hears at once."""
+        assert self.job is not None
+        self.timed_out, self.deadline = True, math.inf
+        if self.job.route.handler.threaded:
+            self._blame_run(self.job, TimeoutError())
+        else:
+            self.task.cancel()
+
+    def revoke(self) -> None:
+        assert self.job is not None
+        self.revoked = True
+        if not self.job.route.handler.threaded or self.deadline == self.started == math.inf:
+            self.task.cancel()
+
+    def blame(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
+        # A batch's error says nothing yet, because one bad item fails them all.
+        if len(job.members) == 1 or isinstance(error, Overloaded | TimeoutError):
+            self._pool.collect()
+            job.route.blame.failed(job, bulkhead, error, started)
+            job.route.set_gate()
+
+    async def _work(self) -> None:
+        RUNNER.set(self)
+        pool, context, task = self._pool, self._context, self.task
+        clean = context.copy()
+        take, clock = pool.scheduler.take, pool.clock.now
+        now = clock()
+        while True:
+            job = take(now)
+            if job is None:
+                if not await pool.idle():
+                    return
+                now = clock()
+                continue
+            if not pool.pumping:
+                pool.wake()
+                pool.slice_ends = now + _SLICE
+            turn, route = pool.turn, job.route
+            self.job = job
+            self.started = now
+            self.deadline = now + route.timeout
+            try:
+                if job.history is None:
+                    await route.call(job)
+                else:
+                    await self._call_again(job)
+            except (GeneratorExit, KeyboardInterrupt):
+                raise
+            except BaseException as error:
+                self._failed(job, error, clock())
+                now = clock()
+            else:
+                now = clock()
+                self.job = None
+                if self._run is None:
+                    route.release(job, now - self.started)
+                else:
+                    route.release(job, now - self.started, self._run.handed_over)
+                    self._run = None
+                route.succeeded(job, self.started, now)
+            # What a handler left behind must not reach the next message, so a new worker takes over.
+            if self.timed_out or self.revoked or task.cancelling() or context != clean:
+                return
+            if now > pool.slice_ends and turn == pool.turn:
+                del job
+                if not await pool.idle():
+                    return
+                now = clock()
+
+    async def _call_again(self, job: Job) -> Any:
+        route = job.route
+        for member in job.members:
+            if member.history is not None:
+                member.history = route.blame.refunded(member, member.history)
+        if job.history is not None and job.history.first_failed:
+            for bulkhead in route.bulkheads:
+                bulkhead.calls.retries += 1
+        if not any(member.history and member.history.deaths for member in job.members):
+            return await route.call(job)
+        self.started = self.deadline = math.inf
+        async with self._pool.suspects.watching(job):
+            holding = job.holding
+            while not holding.ending and holding.clock.now() > holding.assignment.lease:  # noqa: ASYNC110
+                await asyncio.sleep(_SLICE * 10)
+            if holding.ending:
+                self.revoked = True
+                raise asyncio.CancelledError
+            self.started = holding.clock.now()
+            self.deadline = self.started + route.timeout
+            await route.call(job)
+            self.deadline = math.inf
+        return None
+
+    def _failed(self, job: Job, error: BaseException, now: float) -> None:
+        route = job.route
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        given_back = self.revoked or self._pool.closed
+        if self.timed_out and not isinstance(error, Park | Defer | Overloaded):
+            error = TimeoutError("the handler timed out").with_traceback(error.__traceback__)
+        already_blamed = self.timed_out and route.handler.threaded
+        if not (given_back or already_blamed or isinstance(error, Park | Defer | Refused | Invalid)):
+            self._blame_run(job, error)
+        route.release(job, max(0.0, now - self.started), self._run.handed_over if self._run else ())
+        self.job = self._run = None
+        for member in route.split(job, isolate=not (given_back or isinstance(error, Defer | Overloaded))):
+            if given_back:
+                member.holding.rest(member)
+            else:
+                self._pool.settlements[route].failed(member, error)
+
+    def _blame_run(self, job: Job, error: BaseException) -> None:
+        run = self._run
+        if run is not None and run.interrupted and isinstance(error, TimeoutError):
+            self.blame(job, run.interrupted[0], error, run.interrupted[1])
+        elif run is None or not run.blamed:
+            self.blame(job, job.route.whole_call, error, self.started)

@@ -1,0 +1,135 @@
+"""The pool of workers: waking as many as there is work for, and timing their jobs out."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+
+from tidegate.clock import Clock
+from tidegate.dependencies.calls import TICK
+from tidegate.runtime.settlement import Settlement
+from tidegate.runtime.suspects import Suspects
+from tidegate.runtime.worker import Worker
+from tidegate.scheduling.holding import Holding
+from tidegate.scheduling.job import Job
+from tidegate.scheduling.route import Route
+from tidegate.scheduling.scheduler import Scheduler
+
+_LARGEST_BURST = 128
+# A timeout fires at most a tenth of its length late, and the watch runs no more often than this.
+_FINEST_WATCH = 0.002
+_CLEAN_UP = 1.0
+
+
+class Workers:
+    """A worker that starts a job schedules the pump, which runs as soon as that job waits or the slice ends.
+
+    The pump wakes more workers, doubling their number for as long as all of them find work.
+    """
+
+    def __init__(self, clock: Clock, collect: Callable[[], None]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.clock = clock
+        self.collect = collect
+        self.scheduler = Scheduler(self.wake)
+        self.suspects = Suspects(self.scheduler, lambda: len(self.jobs()))
+        self.settlements: dict[Route, Settlement] = {}
+        self.context = contextvars.copy_context()
+        """What each handler starts with."""
+        self.pumping = False
+        self.turn = 0
+        self.slice_ends = 0.0
+        self.closed = False
+        self._all: dict[asyncio.Task[None], Worker] = {}
+        self._idle: list[asyncio.Future[bool]] = []
+        self._burst = 1
+        self._watch_every = TICK
+        self._watch: asyncio.TimerHandle | None = None
+
+    def add(self, route: Route, settlement: Settlement) -> None:
+        self.settlements[route] = settlement
+        self._watch_every = max(_FINEST_WATCH, min(self._watch_every, route.timeout / 10))
+
+    def wake(self) -> None:
+        if not self.pumping:
+            self.pumping = True
+            self.loop.call_soon(self._pump)
+
+    def idle(self) -> asyncio.Future[bool]:
+        """Resolves to whether the worker is still wanted."""
+        self._burst = 1
+        future = self.loop.create_future()
+        self._idle.append(future)
+        return future
+
+    def jobs(self) -> list[Job]:
+        return [worker.job for worker in self._all.values() if worker.job is not None]
+
+    def cancel(self, holding: Holding) -> bool:
+        """Give up on the assignment's running jobs. Returns whether there were any."""
+        workers = [worker for worker in self._all.values() if worker.job and worker.job.holding is holding]
+        for worker in workers:
+            worker.revoke()
+        return bool(workers)
+
+    def trim(self) -> None:
+        """Let half of the idle workers go."""
+        half = len(self._idle) // 2
+        leaving, self._idle = self._idle[:half], self._idle[half:]
+        for future in leaving:
+            if not future.done():
+                future.set_result(False)
+
+    async def close(self) -> None:
+        self.closed = True
+        if self._watch is not None:
+            self._watch.cancel()
+        for task in self._all:
+            task.cancel()
+        if self._all:
+            await asyncio.wait(self._all, timeout=_CLEAN_UP)
+
+    def _pump(self) -> None:
+        self.pumping = False
+        self.turn += 1
+        if self.closed:
+            return
+        if self._watch is None:
+            self._arm_watch()
+        if not self.scheduler.active or self.scheduler.halted:
+            return
+        burst, self._burst = self._burst, min(2 * self._burst, _LARGEST_BURST)
+        while burst:
+            if not self._idle:
+                worker = Worker(self, self.context.copy())
+                self._all[worker.task] = worker
+                worker.task.add_done_callback(self._retire)
+            elif (future := self._idle.pop()).done():
+                continue
+            else:
+                future.set_result(True)
+            burst -= 1
+
+    def _retire(self, task: asyncio.Task[None]) -> None:
+        del self._all[task]
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self.loop.call_exception_handler({"message": "A Tidegate worker failed", "exception": error})
+        self._burst = 1
+        self.wake()
+
+    def _arm_watch(self) -> None:
+        self._watch = self.loop.call_later(
+            self._watch_every, self._look, self.clock.now() + self._watch_every
+        )
+
+    def _look(self, expected: float) -> None:
+        now = self.clock.now()
+        # While the loop stood still no handler could finish, and that is not their fault.
+        stood_still = now - expected if now - expected > TICK else 0.0
+        self._watch = None
+        for worker in self._all.values():
+            if worker.job is not None:
+                if self._watch is None:
+                    self._arm_watch()
+                worker.deadline += stood_still
+                if now >= worker.deadline and not worker.revoked:
+                    worker.time_out()

@@ -1,0 +1,138 @@
+"""Batches: one call of the handler for many jobs, halved on failure until the bad one stands alone."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.scheduling.job import Job
+from tidegate.scheduling.route import Needs, Route
+from tidegate.scheduling.tenants import LEAST_COST
+
+
+class Batch(Job):
+    """Stands for its first job, with the rest as `members`."""
+
+    __slots__ = ("followers", "heads", "taken")
+
+    def __init__(self, heads: list[Job], followers: list[Job]) -> None:
+        first = heads[0]
+        super().__init__(first.message, first.route, first.tenant, None, first.holding, first.arrived)
+        self.history = next((job.history for job in heads if job.history), None)
+        self.heads = heads
+        """Jobs that are first in their keys."""
+        self.followers = followers
+        """Later jobs of those keys, in order."""
+        self.taken = tuple(heads)
+
+    @property
+    def members(self) -> Sequence[Job]:
+        return self.heads + self.followers
+
+    def leave_out(self, jobs: Collection[Job]) -> list[Job]:
+        """Remove these and the later jobs of their keys. Returns the heads among them, to be dealt with."""
+        left = [job for job in self.heads if job in jobs]
+        self.heads = [job for job in self.heads if job not in jobs]
+        keys = {job.key for job in left}
+        kept: list[Job] = []
+        back: list[Job] = []
+        for job in self.followers:
+            if job in jobs:
+                keys.add(job.key)
+            (back if job.key in keys else kept).append(job)
+        self.followers = kept
+        self.holding.unchain(back)
+        return left
+
+
+class BatchRoute(Route):
+    _timer: asyncio.TimerHandle | None = None
+    _in_batches = 0
+
+    def take(self, now: float, needs: Needs) -> Job | None:
+        size = max(1, int((self.settings.batch_size or 1) * self.policy.read_ahead))
+        if self._filling(now, size) or (first := super().take(now, needs)) is None:
+            return None
+        size = min(size, first.company or size)
+        heads, queue = [first], self.queue
+        plain = not (self.screening or self._capped)
+        while len(heads) < size:
+            if self.retries:
+                self._admit_retry()
+            if (job := queue.pop(now) if plain else self._next(now)) is None:
+                break
+            if job.company:
+                if job.company <= len(heads):
+                    self._put_back(job)
+                    break
+                size = min(size, job.company)
+            job.busy = True
+            heads.append(job)
+        followers = self.holding.chain(heads, size) if plain and len(heads) < size else []
+        self._in_batches += len(heads) + len(followers)
+        batch = Batch(heads, followers)
+        batch.size = len(heads) + len(followers)
+        return batch
+
+    def release(self, job: Job, elapsed: float, handed_over: Collection[Bulkhead] = ()) -> None:
+        assert isinstance(job, Batch)
+        self._in_batches -= job.size
+        each = elapsed / len(job.taken)
+        first, *others = job.taken
+        super().release(first, each, handed_over)
+        for other in others:
+            other.queue.cost = each + LEAST_COST
+        if self._capped:
+            for other in others:
+                self._rules.leave(other.tenant)
+
+    def succeeded(self, job: Job, started: float, ended: float) -> None:
+        assert isinstance(job, Batch)
+        if not job.heads:
+            return
+        for follower in job.followers:
+            # The key is released once, by its head.
+            follower.key = None
+        first, *others = job.members
+        super().succeeded(first, started, ended)
+        self.handled += len(others)
+        ailing, settle = self.blame.ailing, job.holding.settle
+        for other in others:
+            if ailing and other.tenant in ailing:
+                self.blame.tenant_succeeded(other.tenant, started, ended)
+            settle(other)
+
+    def split(self, job: Job, *, isolate: bool) -> Sequence[Job]:
+        assert isinstance(job, Batch)
+        members = job.members
+        self.unfinished += len(members)
+        job.holding.unchain(job.followers)
+        if not isolate or len(members) == 1:
+            return job.heads
+        for member in members:
+            member.company = len(members) // 2
+        for head in reversed(job.heads):
+            if job.holding.rest(head):
+                self.queue.push_front(head)
+        return ()
+
+    def _put_back(self, job: Job) -> None:
+        self.queue.push_front(job)
+        if self._capped:
+            self._rules.leave(job.tenant)
+
+    def _filling(self, now: float, size: int) -> bool:
+        """Whether to wait for more messages."""
+        holding = self.holding
+        if not self.queue.ring or holding.countdown > 0 or len(holding.held) - self._in_batches >= size:
+            return False
+        first = self.queue.ring[0].ready[0]
+        wait = first.arrived + self.settings.batch_wait - now
+        if wait < 1e-6 or first.company:
+            return False
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(max(wait, 0.001), self._filled)
+        return True
+
+    def _filled(self) -> None:
+        self._timer = None
+        self._scheduler.wake()

@@ -1,0 +1,128 @@
+"""Whose fault a failure is: the message's, its tenant's or a dependency's."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from tidegate.clock import Clock
+from tidegate.dependencies.breaker import Breaker, Witness
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.history import History
+from tidegate.outcomes import Overloaded
+from tidegate.reasons import Reason
+from tidegate.scheduling.job import Job
+from tidegate.selectors import as_text
+
+log = logging.getLogger("tidegate")
+
+_TENANTS_KEPT = 2048
+# Push-back from two tenants within this many seconds is the dependency's, not theirs.
+_TOGETHER = 2.0
+
+
+class Blame:
+    """The evidence about one handler on one source."""
+
+    def __init__(self, source: str, bulkheads: Sequence[Bulkhead], clock: Clock) -> None:
+        self.ailing: dict[bytes | None, Breaker] = {}
+        """The breakers of tenants whose latest calls failed."""
+        self.open: set[bytes | None] = set()
+        """The tenants whose breakers are open."""
+        self.pushed_back: dict[bytes | None, float] = {}
+        """Until when each tenant was asked to stay away."""
+        self._source = source
+        self._bulkheads = bulkheads
+        self._clock = clock
+        self._breakers: dict[bytes | None, Breaker] = {}
+        self._last_push_back: tuple[bytes | None, float] = (None, -math.inf)
+
+    def failed(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
+        now, tenant = self._clock.now(), job.tenant
+        if isinstance(error, Overloaded):
+            self._push_back(job, bulkhead, error.retry_after, started)
+            return
+        history, message = job.history, job.message
+        witness = Witness(
+            message.id or (hash(message.body), message.key, job.arrived if history is None else 0),
+            tenant,
+            self._moment(history.first_failed) if history and history.first_failed else math.inf,
+            history is not None and history.reason == Reason.TIMEOUT,
+        )
+        if tenant not in self.open:
+            bulkhead.failed(witness, started, timed_out=isinstance(error, TimeoutError))
+        if tenant is not None and not bulkhead.breaker.is_open:
+            breaker = self.ailing[tenant] = self._breaker(tenant)
+            breaker.failed(witness._replace(tenant=None), started, now)
+            self._note(tenant, breaker)
+
+    def tenant_succeeded(self, tenant: bytes | None, started: float, now: float) -> None:
+        breaker = self.ailing[tenant]
+        breaker.succeeded(1, started, now)
+        self._note(tenant, breaker)
+        if not breaker.doubting:
+            del self.ailing[tenant]
+
+    def in_outage(self, job: Job, moment: float) -> bool:
+        return any(breaker.outage_at(moment) for breaker in self._over(job))
+
+    def in_doubt(self, job: Job) -> bool:
+        """Whether recent failures may yet turn out to be an outage."""
+        return any(breaker.doubting for breaker in self._over(job))
+
+    def refunded(self, job: Job, history: History) -> History:
+        """`history` without the attempts that were charged during an outage."""
+        if history.last_charged:
+            for breaker in self._over(job):
+                if outage := breaker.outage_at(self._moment(history.last_charged)):
+                    if self._moment(history.first_failed) >= outage[0]:
+                        return history._replace(attempts=0, spent=0.0, last_charged=0.0)
+                    return history._replace(attempts=max(0, history.attempts - 1), last_charged=0.0)
+        return history
+
+    def review(self, now: float, latency: float, waiting: dict[bytes | None, int]) -> None:
+        for tenant, breaker in self.ailing.items():
+            breaker.review(now, latency, waiting.get(tenant, 0))
+            self._note(tenant, breaker)
+        self.pushed_back = {tenant: until for tenant, until in self.pushed_back.items() if until > now}
+
+    def _push_back(self, job: Job, bulkhead: Bulkhead, retry_after: float | None, started: float) -> None:
+        now, tenant = self._clock.now(), job.tenant
+        if tenant is None:
+            bulkhead.pushed_back(started, retry_after)
+            return
+        other, at = self._last_push_back
+        self._last_push_back = tenant, now
+        # One tenant that is told when to come back has a full endpoint of its own: others need not slow down.
+        alone = other == tenant or now - at > _TOGETHER
+        if retry_after and len(self.pushed_back) < _TENANTS_KEPT:
+            self.pushed_back[tenant] = now + retry_after
+        if not (alone and retry_after) or not job.route.queue.ring:
+            bulkhead.pushed_back(started, None)
+
+    def _breaker(self, tenant: bytes) -> Breaker:
+        breaker = self._breakers[tenant] = self._breakers.pop(tenant, Breaker())
+        if len(self._breakers) > _TENANTS_KEPT:
+            oldest = next(iter(self._breakers))
+            del self._breakers[oldest]
+            self.ailing.pop(oldest, None)
+            self.open.discard(oldest)
+        if not breaker.doubting:
+            # Its successes go unrecorded while it is well, so take the dependency's for them.
+            breaker.last_success = max(bulkhead.breaker.last_success for bulkhead in self._bulkheads)
+        return breaker
+
+    def _note(self, tenant: bytes | None, breaker: Breaker) -> None:
+        if breaker.is_open != (tenant in self.open):
+            self.open ^= {tenant}
+            name = as_text(tenant or b"")[:100]
+            if breaker.is_open:
+                log.warning("Tenant %r of %r is held back: its messages keep failing", name, self._source)
+            else:
+                log.info("Tenant %r of %r runs again: a message succeeded", name, self._source)
+
+    def _over(self, job: Job) -> list[Breaker]:
+        breakers = [bulkhead.breaker for bulkhead in self._bulkheads]
+        return [*breakers, self._breakers[job.tenant]] if job.tenant in self._breakers else breakers
+
+    def _moment(self, wall: float) -> float:
+        return wall - self._clock.wall() + self._clock.now()

@@ -1,0 +1,122 @@
+"""The messages held under one assignment, and the order of their keys."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+
+from tidegate.broker import Assignment
+from tidegate.clock import Clock
+from tidegate.scheduling.job import Job
+
+
+class Holding:
+    """The first held job of each key is its *head*. Only heads reach the scheduler."""
+
+    def __init__(
+        self, assignment: Assignment, clock: Clock, resume: Callable[[Job], None], refill: Callable[[], None]
+    ) -> None:
+        self.assignment = assignment
+        self.clock = clock
+        self.held: dict[Job, None] = {}
+        """In order of arrival."""
+        self.bytes = 0
+        self.ending = False
+        self.countdown = 0
+        """Settlements left until `refill` is called. Not positive while there is room."""
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._resume = resume
+        self._refill = refill
+        self._followers: dict[bytes, deque[Job] | None] = {}
+
+    def admit(self, jobs: Sequence[Job]) -> None:
+        held, keys, size = self.held, self._followers, 0
+        for job in jobs:
+            held[job] = None
+            size += job.size
+            key = job.key
+            if key is not None:
+                if key in keys:
+                    followers = keys[key]
+                    if followers is None:
+                        keys[key] = deque((job,))
+                    else:
+                        followers.append(job)
+                    continue
+                keys[key] = None
+            if job.history is None:
+                job.route.queue.push(job)
+            else:
+                self._resume(job)
+        self.bytes += size
+
+    def settle(self, job: Job) -> None:
+        self.assignment.settle(job.message)
+        del self.held[job]
+        self.bytes -= job.size
+        key = job.key
+        if key is not None:
+            followers = self._followers.get(key)
+            if followers:
+                head = followers.popleft()
+                if head.history is None:
+                    head.route.queue.push(head)
+                else:
+                    self._resume(head)
+            elif not self.ending:
+                del self._followers[key]
+        if job.lane is not None:
+            job.lane.release()
+        elif self.countdown > 0:
+            self.countdown -= 1
+            if not self.countdown:
+                self._refill()
+
+    def rest(self, job: Job) -> bool:
+        """A busy job goes back to waiting. False if the assignment is ending, which gives it back instead."""
+        job.busy = False
+        if self.ending:
+            self.held.pop(job, None)
+        return not self.ending
+
+    def chain(self, heads: Sequence[Job], size: int) -> list[Job]:
+        """Take followers of these heads, to fill their batch up to `size`."""
+        chained: list[Job] = []
+        count = len(heads)
+        for head in heads:
+            followers = self._followers[head.key] if head.key is not None else None
+            while followers and count < size:
+                job = followers[0]
+                if job.route is not head.route or job.history is not None or 0 < job.company <= count:
+                    break
+                size = min(size, job.company or size)
+                job.busy = True
+                head.queue.credit -= head.queue.cost
+                chained.append(followers.popleft())
+                count += 1
+        return chained
+
+    def unchain(self, jobs: Sequence[Job]) -> None:
+        for job in reversed(jobs):
+            if self.rest(job) and job.key is not None and (followers := self._followers[job.key]) is not None:
+                followers.appendleft(job)
+
+    def remove(self, jobs: Collection[Job]) -> None:
+        """Let go of jobs that are not busy. With each one must come all the later ones of its key."""
+        for job in jobs:
+            del self.held[job]
+            self.bytes -= job.size
+            if job.timer is not None:
+                job.timer.cancel()
+            if job.key is not None and not self.ending:
+                if followers := self._followers[job.key]:
+                    followers.pop()
+                else:
+                    del self._followers[job.key]
+        for route in {job.route for job in jobs}:
+            route.discard(jobs)
+
+    def end(self) -> None:
+        """Start nothing more. What is busy stays held until it is settled or comes to rest."""
+        self.ending = True
+        self._followers.clear()
+        self.remove({job for job in self.held if not job.busy})

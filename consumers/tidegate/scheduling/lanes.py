@@ -1,0 +1,184 @@
+"""Lanes: where a tenant's or a key's messages wait once they have been set aside, and how they come back.
+
+A message passes from the source through its tenant's lane and then its key's lane, skipping either if it
+is not open. So the earliest messages of a key are always the furthest along, and order is kept.
+"""
+
+import hashlib
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import islice
+
+from tidegate.scheduling.holding import Holding
+from tidegate.scheduling.job import Job
+
+TENANT, KEY = b"t", b"k"
+_LONGEST_NAME = 64
+# A tenant's lane needs this many messages in memory to find several keys; a key runs one at a time.
+_LEAST_FOR_TENANT = 16
+_MOST_FOR_KEY = 256
+_MOST_ACTIVE_KEYS = 1000
+
+
+def lane_name(kind: bytes, name: bytes | None) -> bytes:
+    if name is None:
+        return kind
+    return kind + b":" + name if len(name) <= _LONGEST_NAME else kind + b"#" + hashlib.sha256(name).digest()
+
+
+class Lane:
+    __slots__ = ("held", "moved_at", "name", "owner", "share", "size")
+
+    def __init__(self, name: bytes, owner: "Lanes") -> None:
+        self.name = name
+        self.owner = owner
+        self.held = 0
+        self.share = 0
+        """How many of its messages to keep in memory."""
+        self.size = 0
+        """Their recent mean size, or 0 before any was seen."""
+        self.moved_at = owner.now
+
+    def release(self) -> None:
+        self.held -= 1
+        self.owner.held -= 1
+        self.moved_at = self.owner.now
+        if self.held == self.share // 2:
+            self.ask()
+
+    def ask(self) -> None:
+        holding = self.owner.holding
+        if self.name in holding.assignment.lanes and not holding.ending:
+            holding.assignment.recall(self.name, max(0, self.share - self.held))
+
+    def measure(self, jobs: Sequence[Job]) -> None:
+        self.size = 1 + sum(job.size for job in jobs) // len(jobs)
+
+
+class Lanes:
+    def __init__(self, holding: Holding, *, tenants: bool) -> None:
+        self.holding = holding
+        self.held = 0
+        """Jobs in memory that came from lanes."""
+        self.diverted = 0
+        """Messages set aside since the assignment began."""
+        self.now = holding.clock.now()
+        self.tenants: dict[bytes, Lane] = {}
+        self._by_tenant = tenants
+        self._keys: dict[bytes, Lane] = {}
+        self._asleep: set[bytes] = set()
+        self._alarms: list[tuple[float, bytes]] = []
+
+    def divert(self, jobs: list[Job], origin: bytes | None) -> list[Job]:
+        """Set aside the newly delivered jobs whose lanes are open, and return the others."""
+        assignment = self.holding.assignment
+        open_lanes = assignment.lanes
+        lane = None if origin is None else self._lane(origin)
+        if lane is not None and jobs:
+            lane.measure(jobs)
+        kept = jobs
+        if open_lanes and not (origin and origin.startswith(KEY)):
+            by_tenant = self._by_tenant and origin is None
+            # Until a tick has listed the lanes, there may be some that this process did not open.
+            by_key = self._keys or self._asleep or any(map(self._is_key, islice(open_lanes, 2000)))
+            kept, bound = [], defaultdict(list)
+            for job in jobs:
+                if (by_tenant and (name := lane_name(TENANT, job.tenant)) in open_lanes) or (
+                    by_key and job.key is not None and (name := lane_name(KEY, job.key)) in open_lanes
+                ):
+                    bound[name].append(job)
+                else:
+                    kept.append(job)
+            for name, diverted in bound.items():
+                assignment.set_aside(name, [job.message for job in diverted])
+                self._took(name, diverted)
+        if lane is not None:
+            for job in kept:
+                job.lane = lane
+            lane.held += len(kept)
+            self.held += len(kept)
+            if len(kept) < len(jobs):
+                lane.ask()
+        return kept
+
+    def move(self, name: bytes, jobs: list[Job], ahead: Sequence[Job], sleep: float = 0.0) -> bool:
+        """Open a lane with held jobs, or put them back in it. The caller then removes them from memory."""
+        messages = [job.message for job in jobs]
+        if not self.holding.assignment.set_aside(name, messages, [job.message for job in ahead]):
+            return False
+        for job in jobs:
+            if job.lane is not None:
+                job.lane.held -= 1
+                self.held -= 1
+        if sleep:
+            self._keys.pop(name, None)
+            self._asleep.add(name)
+            heapq.heappush(self._alarms, (self.now + sleep, name))
+            self.holding.assignment.recall(name, 0)
+        self._took(name, jobs)
+        return True
+
+    def tick(self, now: float, messages: int, size: int) -> None:
+        """Split a budget, in messages and in bytes, among the lanes that are awake."""
+        self.now = now
+        open_lanes = self.holding.assignment.lanes
+        while self._alarms and self._alarms[0][0] <= now:
+            self._lane(heapq.heappop(self._alarms)[1])
+        if len(open_lanes) <= _MOST_ACTIVE_KEYS or len(open_lanes) > self._known():
+            for name in open_lanes.keys() - self._asleep:
+                self._lane(name)
+        lanes = [*self.tenants.values(), *self._active_keys(size)]
+        for lane in lanes:
+            if lane.name not in open_lanes:
+                if not lane.held:
+                    (self._keys if self._is_key(lane.name) else self.tenants).pop(lane.name)
+                continue
+            share = messages // len(lanes)
+            share = min(share, _MOST_FOR_KEY) if self._is_key(lane.name) else max(share, _LEAST_FOR_TENANT)
+            lane.share = max(1, min(share, size // len(lanes) // lane.size)) if lane.size else 1
+            lane.ask()
+
+    def pressed(self) -> bool:
+        """Whether some tenant's lane has more to give than it may hold."""
+        open_lanes = self.holding.assignment.lanes
+        return any(
+            open_lanes.get(name) and lane.held * 2 >= lane.share for name, lane in self.tenants.items()
+        )
+
+    def _active_keys(self, size: int) -> list[Lane]:
+        active = []
+        for lane in islice(self._keys.values(), _MOST_ACTIVE_KEYS):
+            active.append(lane)
+            if (size := size - lane.size) <= 0:
+                break
+        if len(active) < len(self._keys):
+            # Take turns, so that lanes which never end do not shut the others out.
+            first = active.pop(0) if len(active) > 1 else active[0]
+            self._keys[first.name] = self._keys.pop(first.name)
+            first.share = 0
+            first.ask()
+        return active
+
+    def _known(self) -> int:
+        return len(self.tenants) + len(self._keys) + len(self._asleep)
+
+    def _took(self, name: bytes, jobs: Sequence[Job]) -> None:
+        self.diverted += len(jobs)
+        if name not in self._asleep:
+            lane = self._lane(name)
+            if not lane.size:
+                lane.measure(jobs)
+            if lane.held < lane.share // 2:
+                lane.ask()
+
+    def _lane(self, name: bytes) -> Lane:
+        lanes = self._keys if self._is_key(name) else self.tenants
+        if name not in lanes:
+            self._asleep.discard(name)
+            lanes[name] = Lane(name, self)
+        return lanes[name]
+
+    @staticmethod
+    def _is_key(name: bytes) -> bool:
+        return name.startswith(KEY)

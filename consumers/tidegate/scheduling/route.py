@@ -1,0 +1,208 @@
+"""One handler on one source: its ready jobs, and the permits that starting one takes."""
+
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tidegate.clock import Clock
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.handler import Handler
+from tidegate.overload.levels import PRIORITIES, Level
+from tidegate.overload.policy import REDUCED_SHARE, Row
+from tidegate.reasons import Reason
+from tidegate.scheduling.blame import Blame
+from tidegate.scheduling.caps import TenantRules
+from tidegate.scheduling.job import Job
+from tidegate.scheduling.tenants import LEAST_COST, FairQueue, Tenant, jump
+from tidegate.settings import SourceSettings
+from tidegate.telemetry.histogram import Histogram
+
+if TYPE_CHECKING:
+    from tidegate.scheduling.holding import Holding
+    from tidegate.scheduling.scheduler import Scheduler
+
+Needs = Sequence[tuple[Bulkhead, float]]
+"""Each bulkhead, with the share of its limit that may be filled."""
+
+
+class Route:
+    call: Callable[[Job], Awaitable[Any]]
+    """Decodes a job and runs the handler on it."""
+    screen: Callable[[Job], bool]
+    """Asked before each start while `screening`. When it says no, it has dealt with the job."""
+    holding: "Holding"
+    """The source's current assignment."""
+
+    def __init__(
+        self,
+        source: str,
+        handler: Handler,
+        settings: SourceSettings,
+        own: Bulkhead,
+        uses: Sequence[Bulkhead],
+        scheduler: "Scheduler",
+        rules: TenantRules,
+        clock: Clock,
+        *,
+        is_replay: bool = False,
+    ) -> None:
+        self.source = source
+        self.handler = handler
+        self.settings = settings
+        self.is_replay = is_replay
+        self.rank = PRIORITIES.index(settings.priority)
+        self.own = own
+        self.bulkheads = [*uses, own]
+        self.whole_call = uses[0] if len(uses) == 1 else own
+        """What a whole run of the handler is a call to. It becomes `own` once the handler marks a call."""
+        self.timeout = min(settings.timeout, self.whole_call.settings.timeout or settings.timeout)
+        self.needs: Needs = [(bulkhead, 1.0) for bulkhead in self.bulkheads]
+        self.full_needs = self.needs
+        self.queue = FairQueue(rules.weight, self._has_work)
+        self.retries: deque[Job] = deque()
+        self.blame = Blame(source, self.bulkheads, clock)
+        self.level = Level.NORMAL
+        self.policy = Row()
+        self.paused: Reason | None = None
+        self.paused_tenants: Collection[bytes | None] = ()
+        self.screening = False
+        self.listed = False
+        self.running = 0
+        """Messages in the handler, as of the last tick."""
+        self.handled = 0
+        self.unfinished = 0
+        """Messages that started and did not end as handled."""
+        self.mean_time = 0.0
+        self.times = Histogram()
+        self._scheduler = scheduler
+        self._rules = rules
+        self._capped = rules.capped and handler.tenant is not None
+        self._starts: list[float] = []
+        self._times: list[float] = []
+        self._retry_credit = 0.0
+        self.set_gate()
+
+    def take(self, now: float, needs: Needs) -> Job | None:
+        """The next job, with all of its permits, or nothing."""
+        guarded = False
+        for bulkhead, share in needs:
+            if bulkhead.in_flight >= bulkhead.limit * share:
+                if share > REDUCED_SHARE or bulkhead.in_flight >= bulkhead.limit:
+                    bulkhead.calls.saturated = True
+                return None
+            if bulkhead.guarded:
+                if not bulkhead.admits(now):
+                    return None
+                guarded = True
+        if now > self.holding.assignment.lease:
+            return None
+        if self.retries:
+            self._admit_retry()
+        if guarded:
+            self._aim_probe(now)
+        job = self._next(now) if self.screening or self._capped else self.queue.pop(now)
+        if job is not None:
+            job.busy = True
+            if guarded:
+                for bulkhead in self.bulkheads:
+                    bulkhead.take()
+            else:
+                for bulkhead in self.bulkheads:
+                    bulkhead.in_flight += 1
+        return job
+
+    def release(self, job: Job, elapsed: float, handed_over: Collection[Bulkhead] = ()) -> None:
+        for bulkhead in self.bulkheads:
+            if bulkhead.guarded or handed_over:
+                if bulkhead not in handed_over:
+                    bulkhead.release()
+            else:
+                bulkhead.in_flight -= 1
+        job.queue.cost = elapsed + LEAST_COST
+        if self._capped:
+            self._rules.leave(job.tenant)
+
+    def succeeded(self, job: Job, started: float, ended: float) -> None:
+        self._starts.append(started)
+        self._times.append(ended - started)
+        self.handled += 1
+        if job.tenant in self.blame.ailing:
+            self.blame.tenant_succeeded(job.tenant, started, ended)
+        job.holding.settle(job)
+
+    def split(self, job: Job, *, isolate: bool) -> Sequence[Job]:
+        """After a call that did not succeed: the jobs that its outcome applies to."""
+        self.unfinished += 1
+        return (job,)
+
+    def retry(self, job: Job) -> None:
+        self.retries.append(job)
+        self._has_work()
+
+    def discard(self, jobs: Collection[Job]) -> None:
+        self.queue.discard(jobs)
+        self.retries = deque(job for job in self.retries if job not in jobs)
+
+    def marks_calls(self) -> None:
+        """From now on only `call()` blocks are the dependency's calls."""
+        self.whole_call, self.timeout = self.own, self.settings.timeout
+
+    def collect(self) -> None:
+        """Pass the latest successes on. Done in bulk, to keep it off the hot path."""
+        if starts := self._starts:
+            times, self._starts, self._times = self._times, [], []
+            self.whole_call.succeeded(starts, times)
+            if self.whole_call is not self.own:
+                self.own.breaker.succeeded(len(starts), max(starts), self.holding.clock.now())
+            self.mean_time += (self.times.add(times) - self.mean_time) * (0.3 if self.mean_time else 1)
+
+    def tick(self, now: float) -> None:
+        self.queue.tick(self.mean_time)
+        if self.blame.ailing or self.blame.pushed_back:
+            waiting = Counter(job.tenant for job in self.holding.held)
+            self.blame.review(now, self.mean_time, waiting)
+        self.set_gate()
+        if self.queue.ring or self.retries:
+            self._has_work()
+
+    def set_gate(self) -> None:
+        needed = self._capped or self.paused_tenants or self.blame.open or self.blame.pushed_back
+        self.queue.gate = self._gate if needed else None
+
+    def _has_work(self) -> None:
+        if not self.listed:
+            self._scheduler.enlist(self)
+
+    def _next(self, now: float) -> Job | None:
+        while (job := self.queue.pop(now)) is not None:
+            if not self.screening or self.screen(job):
+                if self._capped:
+                    self._rules.enter(job.tenant, now)
+                return job
+        return None
+
+    def _admit_retry(self) -> None:
+        self._retry_credit += self.policy.retries if self.rank else self.policy.urgent_retries
+        if self._retry_credit >= 1 or not self.queue.ring:
+            self._retry_credit = max(0.0, self._retry_credit - 1)
+            self.queue.push_front(self.retries.popleft())
+            # Those of tenants that are held back must not stand in the way of the rest.
+            while self.retries and not self.queue.ring:
+                self.queue.push_front(self.retries.popleft())
+
+    def _aim_probe(self, now: float) -> None:
+        for bulkhead in self.bulkheads:
+            if bulkhead.breaker.is_open:
+                self.queue.bring_forward(bulkhead.breaker.probe(now, self.queue.count()))
+
+    def _gate(self, tenant: Tenant, now: float) -> bool:
+        name, blame = tenant.name, self.blame
+        if name in self.paused_tenants or now < blame.pushed_back.get(name, 0.0):
+            return False
+        if self._capped and not self._rules.admits(name, now, self.queue.ungate):
+            return False
+        if name in blame.open:
+            if blame.ailing[name].probe_wait(now):
+                return False
+            jump(tenant, blame.ailing[name].probe(now, len(tenant.ready)))
+        return True

@@ -1,0 +1,68 @@
+"""Which job starts next: by priority, and then in turn among the routes of that priority."""
+
+from collections import deque
+from collections.abc import Callable
+
+from tidegate.overload.levels import PRIORITIES
+from tidegate.scheduling.job import Job
+from tidegate.scheduling.route import Route
+
+# One start in this many goes to a lower priority first, so that one which may run never starves.
+_FAVOUR_EVERY = 16
+
+
+class Scheduler:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.wake = wake
+        """Tells the workers that a job may have become startable."""
+        self.halted = False
+        self._classes: list[deque[Route]] = [deque() for _ in PRIORITIES]
+        self.active: list[deque[Route]] = []
+        """The priorities that have work, highest first."""
+        self._until_favour = _FAVOUR_EVERY
+        self._favours = 0
+
+    def enlist(self, route: Route) -> None:
+        if route.paused is None:
+            route.listed = True
+            self._classes[route.rank].append(route)
+            self.active = list(filter(None, self._classes))
+            self.wake()
+
+    def delist(self, route: Route) -> None:
+        if route.listed:
+            route.listed = False
+            self._classes[route.rank].remove(route)
+            self.active = list(filter(None, self._classes))
+
+    def take(self, now: float) -> Job | None:
+        active = self.active
+        if self.halted or not active:
+            return None
+        routes = active[0]
+        if len(routes) == 1 and len(active) == 1:
+            route = routes[0]
+            if route.queue.ring:
+                return route.take(now, route.needs)
+        if self._until_favour <= 0 and len(active) > 1:
+            self._until_favour = _FAVOUR_EVERY
+            self._favours += 1
+            favoured = active[1 + self._favours % (len(active) - 1)]
+            if (job := self._take_from(favoured, now, favoured=True)) is not None:
+                return job
+        for routes in active:
+            if (job := self._take_from(routes, now, favoured=False)) is not None:
+                self._until_favour -= 1
+                return job
+        return None
+
+    def _take_from(self, routes: deque[Route], now: float, *, favoured: bool) -> Job | None:
+        for _ in range(len(routes)):
+            route = routes[0]
+            if not route.queue.ring and not route.retries:
+                self.delist(route)
+                continue
+            routes.rotate(-1)
+            if (job := route.take(now, route.full_needs if favoured else route.needs)) is not None:
+                return job
+        return None

@@ -1,0 +1,122 @@
+"""Tenants' turns: deficit round robin, charged in handler time."""
+
+from collections import deque
+from collections.abc import Callable, Collection
+
+from tidegate.scheduling.job import Job
+
+LEAST_COST = 20e-6
+"""Added to each call's time, so that instant handlers take turns too."""
+_LEAST_QUANTUM = 10 * LEAST_COST
+# One call can cost a tenant this many turns at most, which also bounds the time spent passing over it.
+_DEEPEST_DEBT = 64
+# Idle tenants are remembered up to this many, about 3 MB, so that a busy one is not rebuilt for each message.
+_REMEMBERED = 4096
+
+
+class Tenant:
+    __slots__ = ("cost", "credit", "name", "ready", "weight")
+
+    def __init__(self, name: bytes | None, weight: float, cost: float) -> None:
+        self.name = name
+        self.weight = weight
+        self.ready: deque[Job] = deque()
+        self.credit = cost
+        self.cost = cost
+        """What its last call took. Each start is charged this, since its own time is not yet known."""
+
+
+class FairQueue:
+    """A tenant with ready jobs is either in `ring` or in `gated`."""
+
+    def __init__(self, weight: Callable[[bytes | None], float], on_work: Callable[[], None]) -> None:
+        self.ring: deque[Tenant] = deque()
+        self.gated: dict[bytes | None, Tenant] = {}
+        self.gate: Callable[[Tenant, float], bool] | None = None
+        """Set while some tenant may be held back. Says whether one may start a job now."""
+        self._weight = weight
+        self._on_work = on_work
+        self._tenants: dict[bytes | None, Tenant] = {}
+        self._crowding = 0
+        self._mean = LEAST_COST
+        self._quantum = _LEAST_QUANTUM
+
+    def push(self, job: Job) -> None:
+        tenant = self._tenants.get(job.tenant)
+        if tenant is None:
+            name = job.tenant
+            tenant = self._tenants[name] = Tenant(name, self._weight(name), self._mean)
+            self._crowding += 1 + len(name or b"") // 512
+        job.queue = tenant
+        ready = tenant.ready
+        if not ready:
+            if not self.ring:
+                self._on_work()
+            self.ring.append(tenant)
+        ready.append(job)
+
+    def push_front(self, job: Job) -> None:
+        self.push(job)
+        job.queue.ready.rotate(1)
+
+    def pop(self, now: float) -> Job | None:
+        ring = self.ring
+        while ring:
+            tenant = ring[0]
+            if tenant.credit <= 0:
+                quantum = self._quantum
+                debt = 0.0 if len(ring) == 1 else max(tenant.credit, -_DEEPEST_DEBT * quantum)
+                tenant.credit = debt + quantum * tenant.weight
+                ring.rotate(-1)
+            elif self.gate is None or self.gate(tenant, now):
+                tenant.credit -= tenant.cost
+                ready = tenant.ready
+                job = ready.popleft()
+                if not ready:
+                    ring.popleft()
+                return job
+            else:
+                self.gated[tenant.name] = ring.popleft()
+        return None
+
+    def count(self) -> int:
+        return sum(len(tenant.ready) for tenant in self.ring)
+
+    def bring_forward(self, position: int) -> None:
+        """Make the job at `position`, counted across tenants, the next one."""
+        for _ in range(len(self.ring)):
+            # Turning first gives each tenant its share of the probes at position 0.
+            self.ring.rotate(-1)
+            tenant = self.ring[0]
+            if position < len(tenant.ready):
+                jump(tenant, position)
+                tenant.credit = max(tenant.credit, LEAST_COST)
+                return
+            position -= len(tenant.ready)
+
+    def ungate(self, name: bytes | None) -> None:
+        if tenant := self.gated.pop(name, None):
+            self.ring.append(tenant)
+            self._on_work()
+
+    def discard(self, jobs: Collection[Job]) -> None:
+        for name in {job.tenant for job in jobs}:
+            if tenant := self._tenants.get(name):
+                tenant.ready = deque(job for job in tenant.ready if job not in jobs)
+        self.ring = deque(tenant for tenant in self.ring if tenant.ready)
+        self.gated = {name: tenant for name, tenant in self.gated.items() if tenant.ready}
+
+    def tick(self, mean_time: float) -> None:
+        self._mean = mean_time + LEAST_COST
+        self._quantum = max(self._mean, _LEAST_QUANTUM)
+        for name in list(self.gated):
+            self.ungate(name)
+        if self._crowding > _REMEMBERED:
+            self._tenants = {tenant.name: tenant for tenant in self.ring}
+            self._crowding = 0
+
+
+def jump(tenant: Tenant, position: int) -> None:
+    job = tenant.ready[position]
+    del tenant.ready[position]
+    tenant.ready.appendleft(job)

@@ -1,0 +1,109 @@
+"""Selectors: how a message's tenant, key, route, cost and deadline are found."""
+
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from enum import Enum
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from tidegate.errors import ConfigError
+from tidegate.message import Message
+from tidegate.units import DurationLike, seconds
+
+Selector = str | Callable[[Message], object]
+Reader = Callable[[Message, Any], Any]
+"""Takes the message and its parsed body, which is only there for selectors that have a `path`."""
+
+_DATETIME = TypeAdapter(datetime)
+
+
+class Selection(NamedTuple):
+    kind: str
+    target: Any = None
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return tuple(self.target.split(".")) if self.kind == "body" else ()
+
+
+def parse_selector(option: str, selector: object) -> Selection:
+    if callable(selector):
+        return Selection("function", selector)
+    kind, _, target = (part.strip() for part in str(selector).partition(":"))
+    kind = kind.lower()
+    if (kind == "key" and not target) or (kind in ("header", "body") and target):
+        return Selection(kind, target)
+    raise ConfigError(f"{option}= takes 'key', 'header:NAME', 'body:FIELD' or a function, not {selector!r}")
+
+
+def parse_deadline(deadline: Selector | DurationLike) -> Selection:
+    try:
+        return Selection("age", seconds(deadline))
+    except ValueError:
+        return parse_selector("deadline", deadline)
+
+
+def reader(selection: Selection) -> Reader:
+    """Finds the value as it is. One that is absent is `None`."""
+    target = selection.target
+    match selection.kind:
+        case "key":
+            return lambda message, _: message.key
+        case "header":
+            return lambda message, _: message.header(target)
+        case "body":
+            path = selection.path
+            return lambda _, body: _follow(body, path)
+        case "age":
+            return lambda message, _: None if message.timestamp is None else message.timestamp + target
+    return lambda message, _: target(message)
+
+
+def name_reader(selection: Selection) -> Callable[[Message, Any], bytes | None]:
+    """Finds a name as bytes, so that `7`, `"7"` and `b"7"` are the same tenant or key."""
+    read, header = reader(selection), selection.target
+
+    def read_name(message: Message, body: Any) -> bytes | None:
+        return as_name(read(message, body))
+
+    def read_header(message: Message, _: Any) -> bytes | None:
+        # The commonest selector on the hot path, so it makes no further call.
+        found = None
+        for name, value in message.headers:
+            if name == header:
+                found = value
+        return found if type(found) is bytes else as_name(found)
+
+    return {"key": read, "header": read_header}.get(selection.kind, read_name)
+
+
+def as_name(value: object) -> bytes | None:
+    if type(value) is str:
+        return value.encode(errors="surrogatepass")
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, bytearray):
+        return bytes(value)
+    return as_name(value.value if isinstance(value, Enum) else f"{value}")
+
+
+def as_text(name: bytes) -> str:
+    return name.decode(errors="backslashreplace")
+
+
+def as_time(value: object) -> float:
+    """Seconds since 1970, from a datetime, ISO text, or Unix seconds or milliseconds. No zone means UTC."""
+    moment = _DATETIME.validate_python(value)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _follow(value: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        if type(value) is dict:
+            value = value.get(name)
+        elif hasattr(value, "__getitem__") and isinstance(value, Mapping | str | list):
+            value = value.get(name) if isinstance(value, Mapping) else None
+        else:
+            value = getattr(value, name, None)
+    return value
