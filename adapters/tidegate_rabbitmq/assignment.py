@@ -1,0 +1,190 @@
+"""One epoch of reading a source and its side queues, as the framework sees it."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from typing import cast
+
+from tidegate.broker import Replay
+from tidegate.errors import BrokerError
+from tidegate.history import History
+from tidegate.message import Message
+from tidegate.reasons import Reason
+from tidegate_rabbitmq.copies import wrap
+from tidegate_rabbitmq.epoch import Epoch
+from tidegate_rabbitmq.feed import Feed
+from tidegate_rabbitmq.intake import Intake
+from tidegate_rabbitmq.lanes import Lanes
+from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.replay import resume
+from tidegate_rabbitmq.takeover import take_front, take_source
+from tidegate_rabbitmq.topology import Kind
+
+# Shares of the consumer timeout: a message held for the first ends the epoch, and handlers get the second
+# to finish. The rest is for giving back.
+_HOLD_SHARE, _DRAIN_SHARE = 0.7, 0.15
+# For each of the steps of a close that wait for a confirm.
+_STEP_TIMEOUT = 2.5
+# Other workers' delayed messages show in the backlog within this many seconds.
+_EMPTY_TIER_TIME = 15
+# Longer than a message takes from one queue to the next, when it is counted in neither.
+_TRANSIT_TIME = 0.5
+
+
+class RabbitAssignment:
+    def __init__(self, epoch: Epoch, kind: Kind, size: float) -> None:
+        self.lease = 0.0
+        self.intake = Intake(epoch, size)
+        self._epoch, self._kind = epoch, kind
+        self._lanes = Lanes(epoch, self.intake, kind)
+        self.lanes = self._lanes.counts
+        self._over = False
+        self._empty_until: dict[int, float] = {}
+        self._arrivals: dict[Feed, int] = {}
+        epoch.on_lost = self._expire
+
+    async def load(self, replay: Replay | None, *, may_declare: bool) -> None:
+        epoch, intake = self._epoch, self.intake
+        await epoch.state.load()
+        if replay:
+            intake.replay(await resume(epoch, intake.source, self._kind, replay))
+        if epoch.topology.ordered:
+            await take_source(epoch, intake.source, self._kind)
+        # Also when unordered, in case the source was ordered before.
+        intake.front = await take_front(epoch)
+        if intake.front:
+            intake.front.on_acks = intake.advance
+        await self._lanes.load(may_declare=may_declare)
+        again = [message for feed in epoch.feeds for message in feed.waiting if message.redelivered]
+        await epoch.histories.explain(again, can_write=not epoch.link.blocked)
+
+    def begin(self) -> None:
+        epoch = self._epoch
+        self._lanes.restore()
+        if epoch.topology.exclusive:
+            self.lease = epoch.link.lease
+            epoch.link.on_lease.add(self._renew)
+        else:
+            self.lease = math.inf
+        epoch.delivering = True
+        epoch.sink.assigned(self)
+        self.intake.advance()
+        epoch.spawn(self._watch_age())
+        epoch.spawn(self._keep_up())
+
+    def settle(self, message: Message) -> None:
+        if not self._over:
+            message.feed.release(message)  # type: ignore[attr-defined]
+
+    async def remember(self, message: Message, history: History) -> None:
+        await self._epoch.histories.remember(self._held(message), history)
+
+    async def delay(self, message: Message, history: History, tier: int) -> None:
+        topology = self._epoch.topology
+        await self._epoch.copy(topology.tiers.get(tier, topology.retry), [wrap(self._held(message), history)])
+        self._empty_until.pop(tier, None)
+
+    async def park(self, message: Message, history: History) -> None:
+        topology = self._epoch.topology
+        queue = topology.costly if history.reason == Reason.COSTLY else topology.parked
+        await self._epoch.copy(queue, [wrap(self._held(message), history, parked_at=time.time())])
+
+    def return_costly(self, count: int) -> None:
+        if not self._over:
+            self._epoch.guard(lambda: self.intake.return_costly(count))
+
+    def set_aside(self, lane: bytes, messages: Sequence[Message], ahead: Sequence[Message] = ()) -> bool:
+        return not self._over and self._lanes.set_aside(
+            lane, cast("Sequence[RabbitMessage]", messages), cast("Sequence[RabbitMessage]", ahead)
+        )
+
+    def recall(self, lane: bytes, count: int) -> None:
+        if not self._over:
+            self._lanes.recall(lane, count)
+
+    async def backlog(self) -> int:
+        if not (progress := self.intake.progress):
+            return await self._share()
+        topology, link = self._epoch.topology, self._epoch.link
+        queues = [*topology.tiers.values(), topology.retry, topology.costly]
+        for pause in 0, _TRANSIT_TIME:
+            await asyncio.sleep(pause)
+            count = sum([await link.count(queue.name) for queue in queues]) + await progress.backlog()
+            if count := count + self.intake.waiting + self.intake.costly_waiting + self._lanes.backlog:
+                break
+        return count
+
+    async def close(self) -> None:
+        epoch = self._epoch
+        self._over = True
+        self._expire()
+        epoch.end(0)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0 if epoch.link.blocked else _STEP_TIMEOUT):
+                    await self._lanes.flush()
+            epoch.cancel_tasks()
+            if progress := self.intake.progress:
+                with contextlib.suppress(TimeoutError, BrokerError):
+                    await asyncio.wait_for(progress.save(running=False), _STEP_TIMEOUT)
+            await epoch.give_back(_STEP_TIMEOUT)
+        finally:
+            self.lanes.clear()
+
+    def _held(self, message: Message) -> RabbitMessage:
+        assert isinstance(message, RabbitMessage)
+        if self._over or message.feed.channel.error:
+            raise BrokerError("The assignment has ended")
+        return message
+
+    def _renew(self, lease: float) -> None:
+        self.lease = lease
+
+    def _expire(self) -> None:
+        self._epoch.link.on_lease.discard(self._renew)
+        self.lease = 0.0
+
+    async def _share(self) -> int:
+        """This worker's part of what waits. An idle worker seldom needs to ask the broker."""
+        epoch, intake = self._epoch, self.intake
+        count, workers = self._lanes.backlog, 1
+        for tier, queue in epoch.topology.tiers.items():
+            if time.monotonic() >= self._empty_until.get(tier, 0):
+                self._empty_until[tier] = time.monotonic() + _EMPTY_TIER_TIME
+                if found := await epoch.link.count(queue.name):
+                    self._empty_until.pop(tier, None)
+                    count += found
+        for feed in intake.retry, intake.source:
+            if (self._busy(feed) or count) and (depth := await epoch.link.depth(feed.queue)):
+                count += depth.messages
+                workers = max(workers, depth.consumers)
+        return intake.waiting + -(-count // workers)
+
+    def _busy(self, feed: Feed) -> bool:
+        """An open window into which nothing comes means an empty queue."""
+        before, self._arrivals[feed] = self._arrivals.get(feed), feed.arrivals
+        return feed.full or before != feed.arrivals
+
+    async def _watch_age(self) -> None:
+        timeout = self._epoch.link.options.consumer_timeout
+        step = timeout / 50
+        while True:
+            await asyncio.sleep(step)
+            now = time.monotonic()
+            if max(feed.oldest(now) for feed in self._epoch.feeds) + 2 * step >= timeout * _HOLD_SHARE:
+                self._epoch.end(timeout * _DRAIN_SHARE)
+
+    async def _keep_up(self) -> None:
+        epoch = self._epoch
+        while True:
+            await asyncio.sleep(1)
+            self.intake.tick()
+            epoch.histories.sweep()
+            epoch.state.refresh()
+            epoch.report()
+            with contextlib.suppress(BrokerError):
+                await self._lanes.tick()
+                if self.intake.progress and not epoch.link.blocked:
+                    await self.intake.progress.save()

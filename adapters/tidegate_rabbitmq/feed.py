@@ -1,0 +1,267 @@
+"""One queue read on one channel: its prefetch, what is held, and the acks."""
+
+import asyncio
+import bisect
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.errors import BrokerError
+from tidegate_rabbitmq.channel import Channel, ignore
+from tidegate_rabbitmq.copies import unwrap
+from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.properties import find_number
+
+MAX_PREFETCH = 0xFFFF
+# Acks wait this long for company, unless a quarter of the window is waiting.
+_ACK_DELAY = 0.002
+# How long acks are withheld so that a window fills. 20 ms does it on a backlogged queue; an ordered queue
+# cannot be cancelled without, so it waits as long as the promise of a prompt ack comfortably allows.
+_FILL_TIME, _ORDERED_FILL_TIME = 0.02, 0.25
+# A window is changed when it is off by this factor, since each change stalls the queue for a few ms.
+_TOLERANCE = 1.5
+# The mean size follows about this many messages.
+_SIZE_MEMORY = 64
+# Past 32 unapplied commands, a channel keeps a quorum queue's acks to itself, and drops them if it closes.
+# Nothing tells when they have been applied, so a close after that many waits for many disk writes' time.
+_SAFE_COMMANDS, _SETTLING_TIME = 16, 0.25
+
+
+class Feed:
+    """A consumer's prefetch is fixed, so a new window takes a new consumer.
+
+    Cancelling a quorum queue's consumer charges and reorders the messages that are in transit. None are
+    when its window is full, so acks are withheld until then. Held messages stay held, on top of the new
+    window.
+    """
+
+    def __init__(self, channel: Channel, queue: str, source: str, *, ordered: bool, copies: bool) -> None:
+        self.channel = channel
+        self.queue = queue
+        self.unacked: dict[int, RabbitMessage] = {}
+        """By tag, oldest first: all that arrived and was not released."""
+        self.waiting: deque[RabbitMessage] = deque()
+        """Those of `unacked` that are ready for the sink."""
+        self.screening: list[RabbitMessage] = []
+        """Those of `unacked` whose history is being looked up."""
+        self.shelved = 0
+        """How many of `unacked` are kept from the sink elsewhere, and take none of its room."""
+        self.size = 0.0
+        """The mean bytes of recent messages, or 0 before the first."""
+        self.arrivals = 0
+        self.prefetch = 0
+        """Of the present consumer, or 0 without one."""
+        self.arguments: Callable[[], dict[str, Any]] = dict
+        self.on_arrival: Callable[[Feed, list[RabbitMessage]], None] = ignore
+        self.on_acks: Callable[[], None] = ignore
+        self._source, self._ordered, self._copies = source, ordered, copies
+        self._loop = asyncio.get_running_loop()
+        self._window = self._limit = self._used = self._last_tag = self._retired_tag = 0
+        self._consumer = ""
+        self._changing = False
+        self._change: asyncio.Task[None] | None = None
+        self._filled = asyncio.Event()
+        self._released: list[int] = []
+        self._ack_at = 1
+        self._timer: asyncio.Handle | None = None
+        self._ages: deque[tuple[int, float]] = deque()
+        self._commands, self._acked_at = 0, 0.0
+        channel.receive(self._on_messages)
+
+    @property
+    def full(self) -> bool:
+        return self._used >= self.prefetch
+
+    @property
+    def held(self) -> int:
+        """How many the sink has, or gave up and are still being copied."""
+        return len(self.unacked) - len(self.waiting) - len(self.screening) - self.shelved
+
+    def aim(self, window: int, limit: int) -> None:
+        """Move towards a prefetch of `window`, but open no consumer while `limit` messages are held."""
+        self._window, self._limit = min(window, MAX_PREFETCH), limit
+        prefetch = self.prefetch
+        self._changing = bool(prefetch) and not prefetch / _TOLERANCE <= self._window <= prefetch * _TOLERANCE
+        self._advance()
+
+    def top_up(self) -> None:
+        """Take a new window if stuck messages fill this one."""
+        if self.prefetch and self.full and not self._released and self._below_limit():
+            self._start_change()
+
+    def release(self, message: RabbitMessage) -> None:
+        """Ack it soon. A repeat, or a message of a closed feed, does nothing."""
+        if self.unacked.pop(message.tag, None) is None:
+            return
+        released = self._released
+        released.append(message.tag)
+        if len(released) == self._ack_at and not self._changing:
+            self._schedule(0)
+        elif self._timer is None:
+            self._schedule(self._fill_time() if self._changing else _ACK_DELAY)
+
+    async def pull(self, count: int) -> None:
+        """Fetch `count` messages that are known to be ready, and leave no consumer."""
+        await self._consume(count)
+        # Only another consumer can keep the window from filling.
+        while not self.full:
+            arrivals = self.arrivals
+            if not await self._fill(5) and arrivals == self.arrivals:
+                break
+        await self._cancel()
+
+    def oldest(self, now: float) -> float:
+        """Seconds for which the oldest message has been held, to the precision of these calls."""
+        ages = self._ages
+        if not ages or ages[-1][0] != self._last_tag:
+            ages.append((self._last_tag, now))
+        first = next(iter(self.unacked), self._last_tag)
+        while ages[0][0] < first:
+            ages.popleft()
+        return now - ages[0][1] if self.unacked else 0
+
+    async def stop(self) -> None:
+        """Stop arrivals where that is safe, and send the acks."""
+        self._window = 0
+        self._changing = True
+        self.on_acks = ignore
+        self._unschedule()
+        if self._change:
+            await asyncio.wait([self._change])
+            self._unschedule()
+        if self.prefetch and (await self._fill(_FILL_TIME * 2) or not self._ordered):
+            await self._cancel()
+        self._send_acks()
+
+    async def close(self) -> None:
+        """Give back what is not acked."""
+        await self.channel.call(self.channel.pika.basic_qos)
+        if self._commands > _SAFE_COMMANDS and time.monotonic() < self._acked_at + _SETTLING_TIME:
+            await asyncio.sleep(_SETTLING_TIME)
+        self.abandon()
+        await self.channel.closed()
+
+    def abandon(self) -> None:
+        self._unschedule()
+        self._window = 0
+        self.unacked.clear()
+        self.waiting.clear()
+        self.screening.clear()
+        self.channel.close()
+
+    def _on_messages(self, messages: list[RabbitMessage]) -> None:
+        unacked, source, size = self.unacked, self._source, 0
+        for message in messages:
+            message.feed = self
+            message.queue = source
+            unacked[message.tag] = message
+            size += len(message.body) + len(message.encoded)
+            if message.redelivered:
+                message.deliveries = find_number(message.encoded, b"x-delivery-count") or 0
+        if self._copies:
+            for message in messages:
+                unwrap(message)
+        count = len(messages)
+        weight = min(self.arrivals, _SIZE_MEMORY)
+        self.size = (self.size * weight + size) / (weight + count)
+        self.arrivals += count
+        self._used += count
+        self._last_tag = messages[-1].tag
+        if self.full:
+            self._filled.set()
+        self.on_arrival(self, messages)
+        self._advance()
+
+    def _advance(self) -> None:
+        if not self.prefetch:
+            if self._window and self._below_limit():
+                self._start_change()
+        elif self._changing:
+            if self.full:
+                self._start_change()
+            elif self._timer is None and self._must_stop():
+                self._schedule(_FILL_TIME)
+
+    def _start_change(self) -> None:
+        if not self._change and not self.channel.error:
+            self._change = asyncio.create_task(self._change_window())
+
+    async def _change_window(self) -> None:
+        try:
+            if self.prefetch:
+                await self._cancel()
+            self._send_acks()
+            if self._window and self._below_limit():
+                await self._consume(self._window)
+        except BrokerError as error:
+            self.channel.on_lost(error)
+            return
+        finally:
+            self._change = None
+        if self._released:
+            self._schedule(0)
+        self.aim(self._window, self._limit)
+        self.on_acks()
+
+    async def _consume(self, prefetch: int) -> None:
+        self._retired_tag, self._used, self.prefetch = self._last_tag, 0, prefetch
+        self._ack_at = max(prefetch // 4, 1)
+        self._consumer = await self.channel.consume(self.queue, prefetch, arguments=self.arguments())
+
+    async def _cancel(self) -> None:
+        await self.channel.call(self.channel.pika.basic_cancel, self._consumer)
+        self.prefetch = 0
+
+    async def _fill(self, timeout: float) -> bool:
+        self._filled.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0 if self.full else timeout):
+                await self._filled.wait()
+        return self.full
+
+    def _must_stop(self) -> bool:
+        """A paused worker leaves a shared queue to the others, full window or not."""
+        return bool(self.prefetch) and not self._window and not self._ordered
+
+    def _below_limit(self) -> bool:
+        return len(self.unacked) - self.shelved < self._limit
+
+    def _fill_time(self) -> float:
+        return _ORDERED_FILL_TIME if self._ordered else _FILL_TIME
+
+    def _schedule(self, delay: float) -> None:
+        self._unschedule()
+        loop = self._loop
+        self._timer = loop.call_later(delay, self._on_timer) if delay else loop.call_soon(self._on_timer)
+
+    def _unschedule(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        if self._change:
+            return
+        if self._must_stop():
+            self._start_change()
+        else:
+            self._send_acks()
+            self._advance()
+            self.on_acks()
+
+    def _send_acks(self) -> None:
+        tags, self._released = self._released, []
+        if not tags:
+            return
+        tags.sort()
+        self._used -= len(tags) - bisect.bisect(tags, self._retired_tag)
+        contiguous = bisect.bisect(tags, next(iter(self.unacked), tags[-1]))
+        self.channel.ack(tags[contiguous - 1] if contiguous else 0, tags[contiguous:])
+        now = time.monotonic()
+        if now > self._acked_at + _SETTLING_TIME:
+            self._commands = 0
+        self._commands += 1 + len(tags) - contiguous
+        self._acked_at = now

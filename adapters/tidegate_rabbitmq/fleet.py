@@ -1,0 +1,91 @@
+"""The group's broadcasts, on two streams: all of them for a while, and the kept ones for good."""
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import AsyncIterator
+
+from tidegate.errors import BrokerError
+from tidegate_rabbitmq.connector import Connector
+from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.publisher import Unroutable
+from tidegate_rabbitmq.tail import Record, Tail, encode
+from tidegate_rabbitmq.topology import ensure, fleet_queues
+
+Broadcast = tuple[str, bytes | None]
+
+_RETRY_PAUSE = 1
+
+
+def to_record(key: str, value: bytes | None, keep: bool) -> Record:
+    return {"key": key, "value": None if value is None else base64.b64encode(value).decode(), "keep": keep}
+
+
+def from_record(record: Record) -> Broadcast | None:
+    key, value = record.get("key"), record.get("value", 0)
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(key, str) and key:
+            return key, None if value is None else base64.b64decode(value, validate=True)
+    return None
+
+
+async def broadcast(connector: Connector, key: str, value: bytes | None, keep: bool) -> None:
+    link, (everything, kept) = connector.link, fleet_queues(connector.group)
+    record = [encode(to_record(key, value, keep))]
+    # Kept first: a listener that starts between the two then hears it twice, rather than never.
+    for queue in (kept, everything) if keep else (everything,):
+        try:
+            await link.send(queue.name, record)
+        except Unroutable:
+            await ensure(link, queue)
+            await link.send(queue.name, record)
+
+
+async def listen(connector: Connector) -> AsyncIterator[Broadcast]:
+    known: dict[str, bytes] = {}
+    begun = False
+    while True:
+        link = await connector.ready()
+        heard: asyncio.Queue[Record | BrokerError] = asyncio.Queue()
+        try:
+            tail = Tail(link, fleet_queues(connector.group)[0].name, heard.put_nowait)
+            async with tail.channel:
+                tail.channel.on_lost = heard.put_nowait
+                await ensure(link, *fleet_queues(connector.group))
+                await tail.start("next")
+                before, known = known, await _read_kept(link, connector.group)
+                for key in before.keys() - known.keys():
+                    yield key, None
+                for key, kept in list(known.items()):
+                    if before.get(key) != kept:
+                        yield key, kept
+                if not begun:
+                    begun = True
+                    yield "", None
+                while not isinstance(record := await heard.get(), BrokerError):
+                    if item := from_record(record):
+                        if record.get("keep"):
+                            _apply(known, item)
+                        yield item
+        except BrokerError:
+            if not begun and not link.lost.done():
+                raise
+        await asyncio.wait([link.lost], timeout=_RETRY_PAUSE)
+
+
+async def _read_kept(link: Link, group: str) -> dict[str, bytes]:
+    values: dict[str, bytes] = {}
+    tail = Tail(link, fleet_queues(group)[1].name, lambda record: _apply(values, from_record(record)))
+    async with tail.channel:
+        await tail.start("first")
+        await tail.catch_up()
+    return values
+
+
+def _apply(values: dict[str, bytes], item: Broadcast | None) -> None:
+    if item:
+        key, value = item
+        if value is None:
+            values.pop(key, None)
+        else:
+            values[key] = value

@@ -1,0 +1,139 @@
+"""Delivers the source, its retries and its costly messages, as far as the sink has room."""
+
+import asyncio
+from collections import deque
+
+from tidegate_rabbitmq.epoch import Epoch
+from tidegate_rabbitmq.feed import Feed
+from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.replay import Progress
+
+FIRST_WINDOW = 16
+"""Until a message has shown how large they are."""
+
+
+class Intake:
+    def __init__(self, epoch: Epoch, size: float) -> None:
+        topology = epoch.topology
+        self.read_ahead = 0
+        self.progress: Progress | None = None
+        self.source = epoch.open(topology.source.name, ordered=topology.ordered, copies=False)
+        self.retry = epoch.open(topology.retry.name)
+        self.front: Feed | None = None
+        self.strays: deque[RabbitMessage] = deque()
+        """Shelved messages that were found in another lane's queue."""
+        self._epoch = epoch
+        self._least_size = size
+        self._costly: Feed | None = None
+        self._costly_wanted = 0
+        self._soon = False
+        self._screen = epoch.screen(self._ready)
+        for feed in self.source, self.retry:
+            feed.on_arrival, feed.on_acks = self._screen, self.advance
+
+    @property
+    def waiting(self) -> int:
+        return len(self.strays) + sum(len(feed.waiting) + len(feed.screening) for feed in self._feeds())
+
+    @property
+    def costly_waiting(self) -> int:
+        return len(self._costly.waiting) + len(self._costly.screening) if self._costly else 0
+
+    def replay(self, progress: Progress) -> None:
+        self.progress = progress
+        self.source.on_arrival = lambda feed, messages: self._screen(feed, progress.admit(messages))
+
+    def return_costly(self, count: int) -> None:
+        self._costly_wanted = max(count, 0)
+        if count > 0 and self._costly is None:
+            self._costly = self._epoch.open(self._epoch.topology.costly.name)
+            self._costly.on_arrival, self._costly.on_acks = self._screen, self.advance
+        self.advance_soon()
+
+    def advance_soon(self) -> None:
+        """For callers that may be inside `Sink.deliver`."""
+        if not self._soon:
+            self._soon = True
+            asyncio.get_running_loop().call_soon(self.advance)
+
+    def advance(self) -> None:
+        self._soon = False
+        self._deliver()
+        if self._epoch.delivering:
+            self._steer()
+
+    def tick(self) -> None:
+        self.advance()
+        if self._room():
+            for feed in self.source, self.retry:
+                if not feed.waiting and not feed.screening:
+                    feed.top_up()
+        if self._costly and self._costly_wanted and not self._costly.waiting:
+            self._costly.top_up()
+
+    def _feeds(self) -> tuple[Feed, ...]:
+        return (self.retry, self.front, self.source) if self.front else (self.retry, self.source)
+
+    def _ready(self, feed: Feed, messages: list[RabbitMessage]) -> None:
+        feed.waiting.extend(messages)
+        self.advance()
+
+    def _room(self) -> int:
+        if not self._epoch.delivering:
+            return 0
+        held = self.source.held + self.retry.held + (self.front.held if self.front else 0)
+        return max(min(self._epoch.sink.room(), self.read_ahead - held), 0)
+
+    def _deliver(self) -> None:
+        if self._costly and self._costly_wanted and self._costly.waiting:
+            batch = self._take(self._costly.waiting, self._costly_wanted)
+            self._costly_wanted -= len(batch)
+            self._hand_over(batch)
+        if self.strays:
+            batch = self._take(self.strays, self.read_ahead)
+            for message in batch:
+                message.feed.shelved -= 1
+            self._hand_over(batch)
+        for feed in self._feeds():
+            # The sink may set a batch aside at once, and so have room again.
+            while feed.waiting and (batch := self._take(feed.waiting, self._room())):
+                self._hand_over(batch)
+            if feed.waiting:
+                break
+
+    def _take(self, waiting: deque[RabbitMessage], most: int) -> list[RabbitMessage]:
+        sink = self._epoch.sink
+        count = min(most, len(waiting), sink.room()) if self._epoch.delivering else 0
+        batch, room = [], sink.room_bytes()
+        for _ in range(count):
+            if room <= 0:
+                break
+            batch.append(message := waiting.popleft())
+            room -= len(message.body)
+        return batch
+
+    def _hand_over(self, batch: list[RabbitMessage]) -> None:
+        if batch:
+            self._epoch.sink.deliver(batch)  # type: ignore[arg-type]
+
+    def _steer(self) -> None:
+        epoch = self._epoch
+        room = max(epoch.sink.room_bytes(), 0)
+        epoch.most_room = max(epoch.most_room, room)
+        behind_front = (
+            self.front is not None and len(self.front.unacked) - self.front.shelved >= self.read_ahead
+        )
+        stopped = behind_front or (self.progress is not None and not self.progress.unread)
+        self._aim(self.source, 0 if stopped else self.read_ahead, room)
+        self._aim(self.retry, -(-self.read_ahead // 2), room)
+        if self._costly:
+            self._aim(self._costly, self._costly_wanted and self._costly.held + self._costly_wanted, room)
+
+    def _aim(self, feed: Feed, count: int, room: int) -> None:
+        size = max(feed.size, self._least_size if feed.arrivals < FIRST_WINDOW else 0)
+        if not size:
+            feed.aim(min(count, FIRST_WINDOW), count)
+            return
+        fits = feed.held + int(room / size)
+        # Half, because a new window comes on top of what is held.
+        feed.aim(min(count, fits // 2 + 1), min(count, fits + 1))

@@ -1,0 +1,170 @@
+"""One queue of the pool, and the lane that is using it."""
+
+import asyncio
+import base64
+import contextlib
+import math
+import secrets
+from collections.abc import Callable, Sequence
+
+from tidegate.errors import BrokerError
+from tidegate_rabbitmq.copies import wrap
+from tidegate_rabbitmq.epoch import Epoch
+from tidegate_rabbitmq.feed import Feed
+from tidegate_rabbitmq.intake import FIRST_WINDOW
+from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.topology import Queue, ensure
+
+# What one lane reads ahead of its recalls. The default pool's 32 together stay within 64 MiB.
+_WINDOW_BYTES = 2 << 20
+# Encoding this many copies keeps the loop for about 10 ms.
+_COPIES_AT_ONCE = 2000
+
+
+def state_key(index: int) -> str:
+    return f"lane {index}"
+
+
+def read_record(record: object) -> tuple[bytes | None, list[str]]:
+    """The lane's name, and the fingerprints of the messages ahead of it."""
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(record, dict) and isinstance(ahead := record.get("ahead"), list):
+            return base64.b64decode(record.get("name", 0), validate=True), [str(mark) for mark in ahead]
+    return None, []
+
+
+class Lane:
+    def __init__(self, epoch: Epoch, index: int, queue: Queue, changed: Callable[["Lane"], None]) -> None:
+        self.index, self.queue = index, queue
+        self.name: bytes | None = None
+        self.stored = 0
+        """How many are in the queue or on their way to or from it. An estimate when it is shared."""
+        self.wanted = 0
+        self.ahead: dict[RabbitMessage, int] = {}
+        """Held messages that come before the queue's, each with its rank."""
+        self.front: dict[RabbitMessage, None] = {}
+        """Shelved messages that are recalled first."""
+        self.feed: Feed | None = None
+        self.writing: asyncio.Task[None] | None = None
+        self.exists = False
+        self._epoch, self._changed = epoch, changed
+        self._outbox: list[RabbitMessage] = []
+        self._recorded = True
+        self._last_copy: str | None = None
+        self._window = self._activity = 0
+        self._empty_at = -1
+
+    @property
+    def count(self) -> int:
+        return self.stored + len(self.front) + (len(self.feed.waiting) if self.feed else 0)
+
+    @property
+    def free(self) -> bool:
+        return not (self.count or self.writing or (self.feed and self.feed.unacked))
+
+    def reopen(self, name: bytes, ahead: Sequence[RabbitMessage]) -> None:
+        self.name, self._recorded = name, False
+        self.ahead = {message: rank for rank, message in enumerate(ahead)}
+
+    def append(self, messages: Sequence[RabbitMessage]) -> None:
+        self._outbox += messages
+        self.stored += len(messages)
+        self._activity += 1
+        if self.writing is None:
+            self.writing = self._epoch.spawn(self._write())
+
+    def put_back(self, messages: Sequence[RabbitMessage]) -> None:
+        ordered = sorted([*messages, *self.front], key=lambda message: self.ahead.get(message, math.inf))
+        self.front = dict.fromkeys(ordered)
+
+    def open_feed(self) -> Feed:
+        if self.feed is None:
+            self.feed = self._epoch.open(self.queue.name, ordered=self._epoch.topology.ordered)
+            self.feed.on_arrival = self._epoch.screen(self._ready)
+            self.feed.on_acks = lambda: self._changed(self)
+        return self.feed
+
+    def steer(self) -> None:
+        """Keep a window of twice the demand. It only grows while the lane is open, as changes are dear."""
+        held = self.feed.held if self.feed else 0
+        if not self.count:
+            self._window = 0
+        elif self.name is None:
+            self._window = FIRST_WINDOW
+        elif self.wanted:
+            self._window = max(self._window, 2 << (held + self.wanted - 1).bit_length())
+        if self._window and self.exists:
+            self.open_feed()
+        if feed := self.feed:
+            fits = held + 1 + int(_WINDOW_BYTES / feed.size) if feed.size else FIRST_WINDOW
+            feed.aim(min(self._window, fits), min(self._window, fits))
+
+    def forget_settled(self) -> None:
+        ahead = {each: rank for each, rank in self.ahead.items() if each.tag in each.feed.unacked}
+        if len(ahead) < len(self.ahead):
+            self.ahead = ahead
+            self._epoch.state.put(self._record())
+
+    async def look(self) -> None:
+        """Correct the count from the queue's depth, which leaves out messages in transit."""
+        before = self._activity
+        depth = await self._epoch.link.depth(self.queue.name)
+        ready = depth.messages if depth else 0
+        self.exists |= depth is not None
+        if not self._epoch.topology.ordered:
+            if ready or before == self._activity:
+                self.stored = ready + len(self._outbox) + (len(self.feed.screening) if self.feed else 0)
+        elif before == self._activity and not self.writing and not (self.feed and self.feed.screening):
+            if ready:
+                self.stored = self.stored or ready
+            elif self._empty_at == before:
+                self.stored, self._last_copy = 0, None
+            self._empty_at = -1 if ready else before
+        self._changed(self)
+
+    def _ready(self, feed: Feed, messages: list[RabbitMessage]) -> None:
+        feed.waiting.extend(messages)
+        self._activity += 1
+        if self._last_copy and any(message.mark == self._last_copy for message in messages):
+            self._last_copy = None
+        # Repeated copies would end the count early, and let later messages pass those still in the queue.
+        self.stored = max(self.stored - len(messages), 1 if self._last_copy else 0)
+        self._changed(self)
+
+    def _record(self) -> dict[str, object]:
+        name = base64.b64encode(self.name or b"").decode()
+        return {state_key(self.index): {"name": name, "ahead": [each.fingerprint() for each in self.ahead]}}
+
+    async def _write(self) -> None:
+        try:
+            while self._outbox or not self._recorded:
+                await self._epoch.insist(self._write_some)
+        finally:
+            self.writing = None
+
+    async def _write_some(self) -> None:
+        epoch, messages, name = self._epoch, self._outbox[:_COPIES_AT_ONCE], self.name
+        recorded, self._recorded = self._recorded, True
+        try:
+            if not self.exists:
+                if await epoch.link.depth(self.queue.name) is None:
+                    await ensure(epoch.link, self.queue)
+                self.exists = True
+                self._changed(self)
+            if not recorded:
+                await epoch.state.store(self._record())
+            if messages:
+                prefix = secrets.token_hex(8)
+                marks = [f"{prefix}{number:04x}" for number in range(len(messages))]
+                copies = [
+                    wrap(each, each.history, lane=name, mark=mark)
+                    for each, mark in zip(messages, marks, strict=True)
+                ]
+                self._last_copy = marks[-1] if epoch.topology.ordered else None
+                await epoch.copy(self.queue, copies)
+        except BrokerError:
+            self._recorded &= recorded
+            raise
+        del self._outbox[: len(messages)]
+        for message in messages:
+            message.feed.release(message)

@@ -1,0 +1,219 @@
+"""A source's pool of lane queues.
+
+The state stream says which lane uses which queue. On an unordered source all workers follow it, so they
+fill and drain the same queues, and none depends on another staying alive. Each copy also names its lane: one
+that is found in another lane's queue is delivered like a new message.
+"""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tidegate_rabbitmq.epoch import Epoch
+from tidegate_rabbitmq.intake import Intake
+from tidegate_rabbitmq.lane import Lane, read_record, state_key
+from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.takeover import take_returned
+from tidegate_rabbitmq.topology import Kind
+
+# Ticks between looks at an empty queue, where a dead worker's messages may have come back.
+_IDLE_TICKS = 5
+# A channel each, and a connection has 2,047.
+_MAX_LANES = 1024
+
+
+class Lanes:
+    def __init__(self, epoch: Epoch, intake: Intake, kind: Kind) -> None:
+        self.counts: dict[bytes, int] = {}
+        self._epoch, self._intake, self._kind = epoch, intake, kind
+        self._pool: list[Lane] = []
+        self._named: dict[bytes, Lane] = {}
+        self._size = min(epoch.link.options.lanes, _MAX_LANES)
+        self._due: set[Lane] = set()
+        self._watched: dict[Lane, int] = {}
+        self._ticks = 0
+
+    @property
+    def backlog(self) -> int:
+        return sum(lane.count for lane in self._pool)
+
+    async def load(self, *, may_declare: bool) -> None:
+        epoch = self._epoch
+        for key in list(epoch.state.values):
+            self._follow(key)
+        if not epoch.topology.exclusive:
+            epoch.state.on_change = self._follow
+        for index in range(_MAX_LANES):
+            if await epoch.link.depth(epoch.topology.lane(index, self._kind).name) is not None:
+                self._lane(index).exists = True
+            elif index >= len(self._pool):
+                break
+        if not may_declare:
+            self._size = min(self._size, sum(lane.exists for lane in self._pool))
+        for lane in list(self._pool):
+            if epoch.topology.exclusive and lane.name is not None:
+                epoch.state.kept.add(state_key(lane.index))
+            if epoch.topology.ordered and await epoch.link.count(lane.queue.name):
+                await take_returned(epoch, lane.open_feed(), "quorum")
+            lane.stored = await epoch.link.count(lane.queue.name)
+
+    def restore(self) -> None:
+        """Put each lane's earlier messages, wherever they came back, at its front."""
+        feeds, found = self._epoch.feeds, defaultdict(list)
+        records = {
+            lane: read_record(self._epoch.state.values.get(state_key(lane.index))) for lane in self._pool
+        }
+        if any(ahead for _, ahead in records.values()):
+            # Of messages that are alike, those in the front queue came before those in the source.
+            for feed in sorted(feeds, key=lambda feed: feed is self._intake.source):
+                for message in feed.waiting:
+                    found[message.fingerprint()].append(message)
+        for lane, (name, marks) in records.items():
+            if name is not None and name == lane.name:
+                alike = {mark: iter(found.get(mark, ())) for mark in marks}
+                ahead = [message for mark in marks if (message := next(alike[mark], None))]  # type: ignore[assignment]
+                lane.ahead = {message: rank for rank, message in enumerate(ahead)}
+                lane.put_back(ahead)
+        shelved = {message for lane in self._pool for message in lane.front}
+        for feed in feeds:
+            rest = [message for message in feed.waiting if message not in shelved]
+            feed.shelved += len(feed.waiting) - len(rest)
+            feed.waiting.clear()
+            feed.waiting.extend(rest)
+        for lane in self._pool:
+            self._sort_out(lane)
+            self._changed(lane)
+
+    def set_aside(
+        self, name: bytes, messages: Sequence[RabbitMessage], ahead: Sequence[RabbitMessage]
+    ) -> bool:
+        lane = self._named.get(name) or self._take_free()
+        if lane is None:
+            return False
+        if name not in self.counts:
+            self._rename(lane, name)
+            lane.reopen(name, ahead if self._epoch.topology.ordered else ())
+        back, later = [], []
+        for message in messages:
+            feed = message.feed
+            if (feed is lane.feed and message.lane == name) or message in lane.ahead:
+                feed.shelved += 1
+                back.append(message)
+            elif not feed.channel.error:
+                later.append(message)
+        if back:
+            lane.put_back(back)
+        lane.append(later)
+        self._changed(lane)
+        return True
+
+    def recall(self, name: bytes, count: int) -> None:
+        if name in self.counts:
+            self._named[name].wanted = max(count, 0)
+            self._changed(self._named[name])
+
+    async def tick(self) -> None:
+        self._ticks += 1
+        for lane in list(self._pool):
+            lane.forget_settled()
+            if lane.feed and lane.wanted and not lane.feed.waiting:
+                lane.feed.top_up()
+            if lane.count:
+                self._watched[lane] = self._ticks + _IDLE_TICKS
+            if self._ticks <= self._watched.get(lane, 0) or not self._ticks % _IDLE_TICKS:
+                await lane.look()
+
+    async def flush(self) -> None:
+        if writing := [lane.writing for lane in self._pool if lane.writing]:
+            await asyncio.wait(writing)
+
+    def _lane(self, index: int) -> Lane:
+        while len(self._pool) <= index:
+            queue = self._epoch.topology.lane(len(self._pool), self._kind)
+            self._pool.append(Lane(self._epoch, len(self._pool), queue, self._changed))
+        return self._pool[index]
+
+    def _take_free(self) -> Lane | None:
+        free = [lane for lane in self._pool[: self._size] if lane.free]
+        # One that was busy lately may be another worker's, or about to fill.
+        for lane in free:
+            if (
+                self._epoch.topology.exclusive
+                or lane.name is None
+                or self._watched.get(lane, 0) < self._ticks
+            ):
+                return lane
+        return self._lane(len(self._pool)) if len(self._pool) < self._size else next(iter(free), None)
+
+    def _follow(self, key: str) -> None:
+        number = key.removeprefix("lane ")
+        if number != key and number.isdecimal() and len(number) < 5 and int(number) < _MAX_LANES:
+            lane = self._lane(int(number))
+            self._rename(lane, read_record(self._epoch.state.values.get(key))[0])
+            self._watched[lane] = self._ticks + _IDLE_TICKS
+            self._changed(lane)
+
+    def _rename(self, lane: Lane, name: bytes | None) -> None:
+        """The latest record wins both the queue and the name."""
+        if name is not None and (other := self._named.get(name, lane)) is not lane:
+            self._rename(other, None)
+        if lane.name != name:
+            if lane.name is not None:
+                del self._named[lane.name]
+                self.counts.pop(lane.name, None)
+            self._intake.strays.extend(lane.front)
+            lane.name, lane.wanted, lane.front = name, 0, {}
+            self._changed(lane)
+        if name is not None:
+            self._named[name] = lane
+
+    def _changed(self, lane: Lane) -> None:
+        self._publish(lane)
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._serve)
+        self._due.add(lane)
+
+    def _publish(self, lane: Lane) -> None:
+        if lane.name is not None:
+            if lane.count:
+                self.counts[lane.name] = lane.count
+            else:
+                self.counts.pop(lane.name, None)
+                lane.wanted = 0
+
+    def _serve(self) -> None:
+        due, self._due = self._due, set()
+        for lane in due:
+            if self._epoch.delivering:
+                self._sort_out(lane)
+                self._deliver(lane)
+            if self._epoch.delivering:
+                self._epoch.guard(lane.steer)
+
+    def _sort_out(self, lane: Lane) -> None:
+        """Hand on what does not belong to the lane. A queue whose record is lost is named by its messages."""
+        if not (feed := lane.feed) or not feed.waiting:
+            return
+        if lane.name is None and feed.waiting[0].lane not in self._named:
+            self._rename(lane, feed.waiting[0].lane)
+        while feed.waiting and (lane.name is None or feed.waiting[0].lane != lane.name):
+            feed.shelved += 1
+            self._intake.strays.append(feed.waiting.popleft())
+            self._intake.advance_soon()
+        self._publish(lane)
+
+    def _deliver(self, lane: Lane) -> None:
+        batch = list(itertools.islice(lane.front, lane.wanted))
+        for message in batch:
+            message.feed.shelved -= 1
+            for each in self._pool:
+                if each.front.pop(message, lane) is None and each is not lane:
+                    self._publish(each)
+        waiting = lane.feed.waiting if lane.feed else None
+        while waiting and len(batch) < lane.wanted and waiting[0].lane == lane.name:
+            batch.append(waiting.popleft())
+        if batch:
+            lane.wanted -= len(batch)
+            self._changed(lane)
+            self._epoch.sink.deliver(batch, lane.name)  # type: ignore[arg-type]

@@ -1,0 +1,223 @@
+"""A pair of connections that live and die together.
+
+Under a memory or disk alarm the broker stops reading from connections that publish. So one connection
+only publishes, and the other carries deliveries, acks and declarations.
+"""
+
+import asyncio
+import contextlib
+import copy
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import NamedTuple, Self
+
+from pika import exceptions
+
+from tidegate.errors import BrokerError
+from tidegate_rabbitmq.channel import NOT_FOUND, Channel, Refused
+from tidegate_rabbitmq.copies import Outgoing
+from tidegate_rabbitmq.options import Options
+from tidegate_rabbitmq.publisher import Publisher
+from tidegate_rabbitmq.wire import Wire
+
+# The broker waits at least one heartbeat timeout after the last byte that it read. The rest is margin.
+_LEASE_SHARE = 0.9
+_PINGS_PER_TIMEOUT = 4
+_PARALLEL_REQUESTS = 16
+_CLOSE_TIMEOUT = 2
+
+
+class Depth(NamedTuple):
+    messages: int
+    """Ready ones. The broker does not say how many are held."""
+    consumers: int
+
+
+class Link:
+    _consuming: Wire
+    _publishing: Wire
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Gives the reason."""
+        self.blocked = False
+        """Whether an alarm holds up publishing."""
+        self.lease = 0.0
+        """Monotonic time before which the broker will not give up on the consuming connection."""
+        self.on_lease: set[Callable[[float], None]] = set()
+        self._wires: dict[Wire, asyncio.Event] = {}
+        self._publishers: dict[tuple[str, bool], Publisher] = {}
+        self._spare: list[Channel] = []
+        self._requests = asyncio.Semaphore(_PARALLEL_REQUESTS)
+        self._pinging: asyncio.Task[None] | None = None
+
+    async def open(self, group: str) -> Self:
+        began = time.monotonic()
+        try:
+            self._consuming = await self._connect(f"tidegate {group} (consuming)")
+            self._publishing = await self._connect(f"tidegate {group} (publishing)")
+        except BaseException:
+            self.abort("it could not be opened")
+            raise
+        self._publishing.add_on_connection_blocked_callback(lambda *_: setattr(self, "blocked", True))
+        self._publishing.add_on_connection_unblocked_callback(lambda *_: setattr(self, "blocked", False))
+        self._renew(began)
+        self._pinging = asyncio.create_task(self._ping())
+        return self
+
+    async def close(self) -> None:
+        self._lose("it was closed")
+        try:
+            for wire in self._wires:
+                if wire.is_open:
+                    wire.close()
+            await self._ended()
+        finally:
+            self.abort("it was closed")
+        await self._ended()
+
+    def abort(self, reason: str) -> None:
+        self._lose(reason)
+        for wire in self._wires:
+            wire.abort(ConnectionAbortedError(reason))
+
+    def channel(self) -> Channel:
+        self._check()
+        return Channel(self._consuming)
+
+    def send(
+        self, queue: str | bytes, messages: Sequence[Outgoing], *, exchange: str = "", own: bool = True
+    ) -> asyncio.Future[None]:
+        """Publish in the order of the calls. Our `own` messages never share a channel with the user's."""
+        self._check()
+        if any(len(message.properties) > self._publishing.max_properties for message in messages):
+            raise BrokerError(f"RabbitMQ takes at most {self._publishing.max_properties} bytes of headers")
+        publisher = self._publishers.get((exchange, own))
+        if publisher is None or publisher.channel.error:
+            publisher = self._publishers[exchange, own] = Publisher(self._publishing, exchange)
+        return publisher.send(queue.encode() if isinstance(queue, str) else queue, messages)
+
+    async def depth(self, queue: str) -> Depth | None:
+        """`None` if there is no such queue."""
+        try:
+            async with self._borrowed() as channel:
+                reply = await channel.call(channel.pika.queue_declare, queue, passive=True)
+        except Refused as error:
+            # A queue on a node that is down is "not found" too, in other words.
+            if error.code == NOT_FOUND and "no queue" in str(error):
+                return None
+            raise
+        return Depth(reply.message_count, reply.consumer_count)
+
+    async def count(self, queue: str) -> int:
+        depth = await self.depth(queue)
+        return depth.messages if depth else 0
+
+    async def declare(self, queue: str, arguments: Mapping[str, object]) -> None:
+        async with self._borrowed() as channel:
+            await channel.call(channel.pika.queue_declare, queue, durable=True, arguments=dict(arguments))
+
+    @contextlib.asynccontextmanager
+    async def _borrowed(self) -> AsyncIterator[Channel]:
+        """A channel for one request, since a refusal closes it."""
+        async with self._requests:
+            self._check()
+            channel = self._spare.pop() if self._spare else self.channel()
+            try:
+                yield channel
+            except BaseException:
+                channel.close()
+                raise
+            self._spare.append(channel)
+
+    async def _connect(self, name: str) -> Wire:
+        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[BaseException | None] = loop.create_future()
+        ended = asyncio.Event()
+
+        def opened(_: object, error: BaseException | None = None) -> None:
+            if not outcome.done():
+                outcome.set_result(error)
+
+        def closed(_: object, error: BaseException) -> None:
+            ended.set()
+            if not self.lost.done():
+                self.abort(_explain(error))
+
+        parameters = copy.copy(self.options.parameters)
+        parameters.client_properties = {"connection_name": name, **(parameters.client_properties or {})}
+        wire = Wire(parameters, opened, opened, closed, loop)
+        self._wires[wire] = ended
+        if error := await outcome:
+            raise BrokerError(f"Cannot connect to RabbitMQ at {self.options.address}: {_explain(error)}")
+        return wire
+
+    async def _ping(self) -> None:
+        """A reply proves that the broker read from this connection after the request was sent."""
+        timeout = self.options.heartbeat
+        try:
+            channel = self.channel()
+            while True:
+                await asyncio.sleep(timeout / _PINGS_PER_TIMEOUT)
+                began = time.monotonic()
+                reply = asyncio.create_task(channel.call(channel.pika.basic_qos))
+                try:
+                    while not reply.done():
+                        received = self._consuming.bytes_received
+                        await asyncio.wait([reply], timeout=timeout)
+                        if received == self._consuming.bytes_received:
+                            raise BrokerError(f"no answer for {timeout} s")
+                    reply.result()
+                finally:
+                    if not reply.cancel():
+                        reply.exception()
+                self._renew(began)
+        except BrokerError as error:
+            self.abort(str(error))
+
+    def _renew(self, proven: float) -> None:
+        self.lease = proven + self.options.heartbeat * _LEASE_SHARE
+        for listener in self.on_lease:
+            listener(self.lease)
+
+    def _lose(self, reason: str) -> None:
+        if not self.lost.done():
+            self.lost.set_result(f"The connection to RabbitMQ at {self.options.address} ended: {reason}")
+        if self._pinging:
+            self._pinging.cancel()
+
+    def _check(self) -> None:
+        if self.lost.done():
+            raise BrokerError(self.lost.result())
+
+    async def _ended(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT):
+                for ended in self._wires.values():
+                    await ended.wait()
+
+
+def _explain(error: BaseException) -> str:
+    """pika wraps the cause in up to four layers."""
+    if isinstance(error, exceptions.ConnectionClosedByBroker):
+        if "ACCESS_REFUSED" in error.reply_text:
+            return "the user name or password was refused"
+        return re.sub(r"^[A-Z_]+ - ", "", error.reply_text)
+    inner = [
+        error.__cause__,
+        getattr(error, "exception", None),
+        *getattr(error, "exceptions", ()),
+        *error.args,
+    ]
+    for cause in inner:
+        if isinstance(cause, BaseException):
+            return _explain(cause)
+    if isinstance(error, OSError):
+        return str(error) or type(error).__name__
+    if "Timeout" in type(error).__name__:
+        return "no answer in time"
+    if isinstance(error, exceptions.StreamLostError):
+        return "the other end closed the connection"
+    return type(error).__name__

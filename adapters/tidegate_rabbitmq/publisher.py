@@ -1,0 +1,104 @@
+"""Mandatory, confirmed and pipelined publishing to one exchange."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pika.spec import Basic
+
+from tidegate.errors import BrokerError
+from tidegate_rabbitmq.channel import ACCESS_REFUSED, Channel, Refused
+from tidegate_rabbitmq.copies import Outgoing
+from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.wire import Wire
+
+
+class Unroutable(BrokerError):
+    """No queue took the message."""
+
+
+@dataclass(slots=True)
+class _Batch:
+    route: bytes
+    unconfirmed: int
+    done: asyncio.Future[None]
+
+    def fail(self, error: BrokerError) -> None:
+        if not self.done.done():
+            self.done.set_exception(error)
+
+
+class Publisher:
+    """Has a channel of its own, since one refused message closes it and fails all that are in flight."""
+
+    def __init__(self, wire: Wire, exchange: str) -> None:
+        self._exchange = exchange
+        self._prefix = bytes([len(exchange.encode())]) + exchange.encode()
+        self._serial = 0
+        self._pending: OrderedDict[int, _Batch] = OrderedDict()
+        self._early: list[tuple[bytes, Sequence[Outgoing]]] | None = []
+        self.channel = Channel(wire)
+        self.channel.on_lost = self._fail
+        self.channel.receive(self._on_returns)
+        self._opening = asyncio.create_task(self._open())
+
+    def send(self, routing_key: bytes, messages: Sequence[Outgoing]) -> asyncio.Future[None]:
+        """Done when all are confirmed and none was returned. One that fails may still have been stored."""
+        route = self._prefix + bytes([len(routing_key)]) + routing_key
+        batch = _Batch(route, len(messages), asyncio.get_running_loop().create_future())
+        for _ in messages:
+            self._serial += 1
+            self._pending[self._serial] = batch
+        if self._early is None:
+            self.channel.wire.publish(self.channel.number, route, messages)
+        else:
+            self._early.append((route, messages))
+        return batch.done
+
+    async def _open(self) -> None:
+        try:
+            await self.channel.opened()
+        except BrokerError:
+            return
+        self.channel.pika.confirm_delivery(self._on_confirm)
+        early, self._early = self._early or [], None
+        for route, messages in early:
+            self.channel.wire.publish(self.channel.number, route, messages)
+
+    def _on_confirm(self, frame: Any) -> None:
+        method, pending = frame.method, self._pending
+        batches = []
+        if method.multiple:
+            while pending and next(iter(pending)) <= method.delivery_tag:
+                batches.append(pending.popitem(last=False)[1])
+        elif method.delivery_tag in pending:
+            batches.append(pending.pop(method.delivery_tag))
+        refused = isinstance(method, Basic.Nack)
+        for batch in batches:
+            batch.unconfirmed -= 1
+            if refused:
+                batch.fail(BrokerError(f"RabbitMQ rejected a message for {self._target(batch.route)}"))
+            elif not batch.unconfirmed and not batch.done.done():
+                batch.done.set_result(None)
+
+    def _on_returns(self, returned: list[RabbitMessage]) -> None:
+        # A return comes before its confirm but has no serial number, so all that share its route fail.
+        routes = {message.route for message in returned}
+        for serial, batch in list(self._pending.items()):
+            if batch.route in routes:
+                del self._pending[serial]
+                problem = "routes the message to no queue" if self._exchange else "does not exist"
+                batch.fail(Unroutable(f"On RabbitMQ, {self._target(batch.route)} {problem}"))
+
+    def _fail(self, error: BrokerError) -> None:
+        if isinstance(error, Refused) and error.code == ACCESS_REFUSED:
+            # The broker's own text may quote the routing key.
+            exchange = self._exchange or "amq.default"
+            error = BrokerError(f"The RabbitMQ user may not publish this to the exchange {exchange!r}")
+        while self._pending:
+            self._pending.popitem()[1].fail(error)
+
+    def _target(self, route: bytes) -> str:
+        return f"the exchange {self._exchange!r}" if self._exchange else f"the queue {route[2:].decode()!r}"

@@ -1,0 +1,186 @@
+"""A source's epochs, one after another, through missing queues, other owners and lost connections."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from tidegate.broker import Sink, Source
+from tidegate.errors import BrokerError
+from tidegate.reasons import Reason
+from tidegate_rabbitmq.assignment import RabbitAssignment
+from tidegate_rabbitmq.channel import Channel
+from tidegate_rabbitmq.connector import Connector
+from tidegate_rabbitmq.epoch import Epoch
+from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.lock import try_lock
+from tidegate_rabbitmq.replay import check_replay
+from tidegate_rabbitmq.topology import Kind, Topology, ensure, fleet_queues, kind_of
+
+log = logging.getLogger("tidegate.rabbitmq")
+
+# Between looks for a missing queue or a free lock, and between failed epochs.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_CLOSE_TIMEOUT = 8
+
+
+class RabbitSubscription:
+    def __init__(
+        self,
+        connector: Connector,
+        source: Source,
+        sink: Sink,
+        on_close: Callable[["RabbitSubscription"], None],
+    ) -> None:
+        self._connector, self._source, self._sink, self._on_close = connector, source, sink, on_close
+        self._topology = Topology(source, connector.group)
+        self._assignment: RabbitAssignment | None = None
+        self._read_ahead = 0
+        self._size = 0.0
+        self._pause = _FIRST_PAUSE
+        self._trouble: Reason | None = None
+        self._may_declare: bool | None = None
+        """Known while the side queues are known to be there."""
+        self._task: asyncio.Task[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        link = self._connector.link
+        try:
+            if self._source.replay:
+                await check_replay(link, self._source, self._source.replay)
+            await self._prepare(link)
+        except BrokerError:
+            if not link.lost.done():
+                raise
+        self._task = asyncio.create_task(self._run())
+
+    def resize(self, read_ahead: int) -> None:
+        self._read_ahead = max(read_ahead, 0)
+        if self._assignment:
+            self._assignment.intake.read_ahead = self._read_ahead
+        self.refill()
+
+    def refill(self) -> None:
+        if self._assignment:
+            self._assignment.intake.advance_soon()
+
+    async def backlog(self) -> int:
+        if self._assignment:
+            return await self._assignment.backlog()
+        if self._connector.link.lost.done():
+            raise BrokerError(self._connector.link.lost.result())
+        # A replay is not complete before its checkpoint has been read.
+        return 1 if self._source.replay else 0
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        if self._closing:
+            await asyncio.wait([self._closing])
+        self._on_close(self)
+
+    async def _run(self) -> None:
+        while True:
+            link = self._connector.link
+            if link.lost.done():
+                self._report(Reason.DISCONNECTED, link.lost.result())
+                link, self._pause = await self._connector.ready(), _FIRST_PAUSE
+                self._report(None)
+            try:
+                await self._attempt(link)
+            except BrokerError as error:
+                self._may_declare = None
+                if not link.lost.done():
+                    self._report(Reason.UNREADABLE, str(error))
+            except Exception as error:
+                log.exception("Reading %r failed", self._source.name)
+                self._report(Reason.UNREADABLE, f"Unexpected {type(error).__name__}")
+            await asyncio.wait([link.lost], timeout=self._pause)
+            self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+
+    async def _prepare(self, link: Link) -> bool:
+        if self._may_declare is None:
+            topology = self._topology
+            if self._source.create and await link.depth(topology.source.name) is None:
+                await ensure(link, topology.source)
+            self._may_declare = await ensure(link, *topology.sides)
+            await ensure(link, *fleet_queues(self._connector.group))
+        return self._may_declare
+
+    async def _attempt(self, link: Link) -> None:
+        topology = self._topology
+        may_declare = await self._prepare(link)
+        # Asking for a lock that is taken puts an error in the broker's log, so first look for its owner.
+        if topology.exclusive and (retry := await link.depth(topology.retry.name)) and retry.consumers:
+            self._report(None)
+            return
+        if await link.depth(topology.source.name) is None:
+            if self._source.create:
+                await ensure(link, topology.source)
+            else:
+                self._report(Reason.MISSING_SOURCE, f"There is no queue {topology.source.name!r}")
+            return
+        lock = await try_lock(link, topology.lock) if topology.exclusive else None
+        if topology.exclusive and not lock:
+            self._report(None)
+            return
+        try:
+            kind = await kind_of(link, topology.source.name)
+            if kind == "stream" and not self._source.replay:
+                raise BrokerError(f"{topology.source.name!r} is a stream, which only a replay can read")
+            first_lane = topology.lane(0, kind)
+            if may_declare and link.options.lanes and await link.depth(first_lane.name) is None:
+                await ensure(link, first_lane)
+            epoch = Epoch(link, topology, self._source.name, self._sink)
+        except BaseException:
+            if lock:
+                lock.close()
+            raise
+        await self._own(epoch, lock, kind, may_declare)
+
+    async def _own(self, epoch: Epoch, lock: Channel | None, kind: Kind, may_declare: bool) -> None:
+        assignment = None
+        if lock:
+            lock.on_lost = epoch.lose
+        try:
+            assignment = RabbitAssignment(epoch, kind, self._size)
+            await assignment.load(self._source.replay, may_declare=may_declare)
+            if not epoch.ending.done():
+                self._report(None)
+                self._assignment, assignment.intake.read_ahead = assignment, self._read_ahead
+                assignment.begin()
+                ending = await asyncio.shield(epoch.ending)
+                self._pause = _FIRST_PAUSE
+                if epoch.link.lost.done():
+                    self._report(Reason.DISCONNECTED, epoch.link.lost.result())
+                await self._sink.revoke(ending.within)
+        finally:
+            self._assignment, self._may_declare, self._size = None, None, epoch.outsize
+            self._closing = asyncio.create_task(_give_up(epoch, assignment, lock))
+            await asyncio.shield(self._closing)
+        if error := epoch.ending.result().error:
+            raise error
+
+    def _report(self, reason: Reason | None, detail: str | None = None) -> None:
+        if self._trouble and self._trouble != reason:
+            self._sink.trouble(self._trouble, None)
+        self._trouble = reason
+        if reason:
+            self._sink.trouble(reason, detail)
+
+
+async def _give_up(epoch: Epoch, assignment: RabbitAssignment | None, lock: Channel | None) -> None:
+    """The lock goes last, when nothing is held."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CLOSE_TIMEOUT):
+            try:
+                if assignment:
+                    await assignment.close()
+            finally:
+                epoch.abandon()
+                if lock:
+                    lock.close()
+            if lock:
+                await lock.closed()

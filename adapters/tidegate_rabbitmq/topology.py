@@ -1,0 +1,138 @@
+"""The side queues: their names, their arguments, and whether they are there."""
+
+import asyncio
+import json
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from tidegate.broker import DELAY_TIERS, Destination, Source, side_name
+from tidegate.errors import BrokerError, ConfigError
+from tidegate_rabbitmq.channel import ACCESS_REFUSED, PRECONDITION_FAILED, Refused
+from tidegate_rabbitmq.link import Link
+
+Kind = Literal["classic", "quorum", "stream"]
+
+MAX_NAME_BYTES = 255
+STATE_BYTES = 8 << 20
+"""How much of a state stream the broker keeps, and so the most that a starting worker reads."""
+
+_QUORUM = {"x-queue-type": "quorum"}
+_KEEPS_ALL = {**_QUORUM, "x-delivery-limit": -1}
+_STREAM = {"x-queue-type": "stream", "x-stream-max-segment-size-bytes": 1 << 20}
+
+
+class Queue(NamedTuple):
+    name: str
+    arguments: Mapping[str, object]
+
+    @property
+    def needs(self) -> str:
+        return f"a durable queue with the arguments {json.dumps(self.arguments)}"
+
+
+def fleet_queues(group: str) -> tuple[Queue, Queue]:
+    """Every broadcast, trimmed, and the kept ones, never trimmed."""
+    return (
+        Queue(checked(side_name("tidegate", group, "fleet")), {**_STREAM, "x-max-length-bytes": 4 << 20}),
+        Queue(checked(side_name("tidegate", group, "kept")), _STREAM),
+    )
+
+
+def checked(name: str) -> str:
+    if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+        raise ConfigError(f"A RabbitMQ name takes 1 to {MAX_NAME_BYTES} bytes, which {name!r} does not")
+    return name
+
+
+class Topology:
+    def __init__(self, source: Source, group: str) -> None:
+        replay = source.replay
+        self._prefix = side_name(source.name, group, f"replay.{replay.name}." if replay else "")
+        self.source = Queue(checked(replay.queue if replay and replay.queue else source.name), _QUORUM)
+        self.parked = Queue(side_name(source.name, group, "parked"), _KEEPS_ALL)
+        self.retry, self.costly, self.front = (
+            Queue(self._name(purpose), _KEEPS_ALL) for purpose in ("retry", "costly", "front")
+        )
+        self.state = Queue(self._name("state"), {**_STREAM, "x-max-length-bytes": STATE_BYTES})
+        self.lock = self._name("lock")
+        self.tiers = {tier: self._tier(tier) for tier in DELAY_TIERS if tier}
+        self.ordered = source.ordered and replay is None
+        self.exclusive = source.ordered or replay is not None
+        """Whether one worker at a time reads the source."""
+        self.sides = [self.retry, *self.tiers.values(), self.parked, self.costly, self.state]
+        if self.ordered:
+            self.sides.append(self.front)
+
+    def lane(self, index: int, kind: Kind) -> Queue:
+        """As safe as the source: a classic queue's messages gain nothing from replication."""
+        arguments = {"x-queue-type": "classic"} if kind == "classic" else _KEEPS_ALL
+        return Queue(self._name(f"lane-{index}"), arguments)
+
+    def _name(self, purpose: str) -> str:
+        return checked(self._prefix + purpose)
+
+    def _tier(self, seconds: int) -> Queue:
+        # Without the last two, a message is lost when the queue that it expires to is missing or full.
+        arguments = {
+            **_KEEPS_ALL,
+            "x-message-ttl": seconds * 1000,
+            "x-dead-letter-exchange": "",
+            "x-dead-letter-routing-key": self.retry.name,
+            "x-dead-letter-strategy": "at-least-once",
+            "x-overflow": "reject-publish",
+        }
+        return Queue(self._name(f"delay-{seconds}s"), arguments)
+
+
+async def ensure(link: Link, *queues: Queue) -> bool:
+    """Create or check these. For a user who may not declare them, see that they exist, and return `False`."""
+    outcomes = await asyncio.gather(*(_ensure(link, queue) for queue in queues), return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return all(outcomes)
+
+
+async def _ensure(link: Link, queue: Queue) -> bool:
+    try:
+        await link.declare(*queue)
+    except Refused as error:
+        if error.code == PRECONDITION_FAILED:
+            raise BrokerError(f"The queue {queue.name!r} must be {queue.needs}. {error}") from None
+        if error.code != ACCESS_REFUSED:
+            raise
+        if await link.depth(queue.name) is None:
+            raise BrokerError(
+                f"The queue {queue.name!r} does not exist, and the RabbitMQ user may not declare it. "
+                "`tidegate check` lists the queues to create"
+            ) from None
+        return False
+    return True
+
+
+async def inspect(link: Link, queues: Iterable[Queue]) -> list[Destination]:
+    async def look(queue: Queue) -> Destination:
+        if await link.depth(queue.name) is None:
+            return Destination(queue.name, "missing", queue.needs)
+        try:
+            await link.declare(*queue)
+        except Refused as error:
+            if error.code == PRECONDITION_FAILED:
+                return Destination(queue.name, "unsafe", f"{queue.needs}. {error}")
+            if error.code != ACCESS_REFUSED:
+                raise
+        return Destination(queue.name, "ok", queue.needs)
+
+    return await asyncio.gather(*map(look, queues))
+
+
+async def kind_of(link: Link, queue: str) -> Kind:
+    """AMQP has no request for this, but only a stream takes an offset, and the refusal names the type."""
+    try:
+        async with link.channel() as channel:
+            await channel.consume(queue, 1, arguments={"x-stream-offset": "next"})
+    except Refused as error:
+        if error.code != PRECONDITION_FAILED:
+            raise
+        return "classic" if str(error).endswith("rabbit_classic_queue") else "quorum"
+    return "stream"

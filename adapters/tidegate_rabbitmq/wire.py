@@ -1,0 +1,149 @@
+"""pika's connection, with a short cut for the frames that carry messages.
+
+pika decodes all of each message's properties, which costs more than the rest of Tidegate together. It also
+discards a message whose headers nest too deeply, and cannot encode again all that it decodes. So these frames
+are taken out of the stream before pika sees them, and their properties stay encoded. This is the only
+module that touches pika's private names.
+"""
+
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pika import spec
+from pika.adapters.asyncio_connection import AsyncioConnection
+from pika.channel import Channel
+
+from tidegate_rabbitmq.message import RabbitMessage
+
+TAG_LENGTH = 8
+"""Of every consumer tag, so that a delivery's fields are at fixed places."""
+
+_FRAME = struct.Struct(">BHI")
+_DELIVERY = struct.Struct(f">{4 + 1 + TAG_LENGTH}xQ?")
+_CONTENT = struct.Struct(">4xQ")
+_CONTENT_FRAME = struct.Struct(">BHIHxxQ")
+_ACK_FRAME = struct.Struct(">BHIIQ?B")
+_DELIVER, _RETURN, _PUBLISH = (
+    method.INDEX.to_bytes(4) for method in (spec.Basic.Deliver, spec.Basic.Return, spec.Basic.Publish)
+)
+_METHOD, _HEADER, _BODY = spec.FRAME_METHOD, spec.FRAME_HEADER, spec.FRAME_BODY
+_END = bytes([spec.FRAME_END])
+_OVERHEAD = spec.FRAME_HEADER_SIZE + spec.FRAME_END_SIZE
+
+
+class Wire(AsyncioConnection):
+    def __init__(self, *arguments: Any) -> None:
+        self.receivers: dict[int, Callable[[list[RabbitMessage]], None]] = {}
+        """For each channel, what takes the deliveries, or the returns, of one read."""
+        self._unread = bytearray()
+        self._needed = 0
+        self._partial: dict[int, RabbitMessage] = {}
+        self._sizes: dict[int, int] = {}
+        self._pieces: dict[int, list[bytes]] = {}
+        super().__init__(*arguments)
+
+    @property
+    def max_properties(self) -> int:
+        return self.params.frame_max - _OVERHEAD - _CONTENT.size
+
+    def publish(self, number: int, route: bytes, messages: Iterable[tuple[bytes, bytes]]) -> None:
+        """Send encoded properties and bodies, as mandatory."""
+        method = _PUBLISH + b"\0\0" + route + b"\x01"
+        method = _FRAME.pack(_METHOD, number, len(method)) + method + _END
+        limit = self.params.frame_max - _OVERHEAD
+        frames: list[bytes] = []
+        for properties, body in messages:
+            size = _CONTENT.size + len(properties)
+            frames += (method, _CONTENT_FRAME.pack(_HEADER, number, size, spec.Basic.INDEX, len(body)))
+            frames += (properties, _END)
+            for start in range(0, len(body), limit):
+                piece = body[start : start + limit]
+                frames += (_FRAME.pack(_BODY, number, len(piece)), piece, _END)
+            # pika copies what is left of a buffer after each partial send, so keep them small.
+            if len(frames) > 512 or len(body) > 4096:
+                self._adapter_emit_data(b"".join(frames))
+                frames.clear()
+        if frames:
+            self._adapter_emit_data(b"".join(frames))
+
+    def ack(self, number: int, up_to: int, singles: Iterable[int]) -> None:
+        index, size = spec.Basic.Ack.INDEX, _ACK_FRAME.size - _OVERHEAD
+        frames = [_ACK_FRAME.pack(_METHOD, number, size, index, up_to, True, spec.FRAME_END)] if up_to else []
+        frames += [
+            _ACK_FRAME.pack(_METHOD, number, size, index, tag, False, spec.FRAME_END) for tag in singles
+        ]
+        self._adapter_emit_data(b"".join(frames))
+
+    def close_channel(self, channel: Channel) -> None:
+        """Close it without first cancelling its consumer, which would reorder a quorum queue."""
+        channel._consumers.clear()
+        channel.close()
+
+    def abort(self, error: Exception) -> None:
+        if self._transport is not None or not (self.is_closed or self._opened):
+            self._terminate_stream(error)
+
+    def _on_data_available(self, data_in: bytes) -> None:
+        if not self._opened:
+            super()._on_data_available(data_in)
+            return
+        self.bytes_received += len(data_in)
+        if self._unread:
+            self._unread += data_in
+            if len(self._unread) < self._needed:
+                return
+            data_in = bytes(self._unread)
+        self._unread = bytearray(data_in[self._split(data_in) :])
+
+    def _split(self, data: bytes) -> int:
+        """Handle the whole frames, and return where they end."""
+        partial, sizes = self._partial, self._sizes
+        batch: list[RabbitMessage] = []
+        batch_number = at = self._needed = 0
+        size = len(data)
+        while at + _OVERHEAD <= size:
+            kind, number, length = _FRAME.unpack_from(data, at)
+            start = at + 7
+            end = start + length
+            if end >= size:
+                self._needed = length + _OVERHEAD
+                break
+            at = end + 1
+            if kind == _BODY:
+                body = data[start:end]
+                if length < sizes[number] or number in self._pieces:
+                    self._pieces.setdefault(number, []).append(body)
+                    sizes[number] -= length
+                    if sizes[number]:
+                        continue
+                    body = b"".join(self._pieces.pop(number))
+                message = partial.pop(number)
+                message.body = body
+            elif kind == _HEADER:
+                partial[number].encoded = data[start + 12 : end]
+                sizes[number] = length = _CONTENT.unpack_from(data, start)[0]
+                if length:
+                    continue
+                message = partial.pop(number)
+            elif data[start : start + 4] == _DELIVER:
+                tag, redelivered = _DELIVERY.unpack_from(data, start)
+                partial[number] = RabbitMessage(tag, redelivered, data[start + _DELIVERY.size : end])
+                continue
+            elif data[start : start + 4] == _RETURN:
+                partial[number] = RabbitMessage(0, False, data[start + 7 + data[start + 6] : end])
+                continue
+            else:
+                batch = self._hand_over(batch_number, batch)
+                super()._on_data_available(data[start - 7 : at])
+                continue
+            if number != batch_number:
+                batch, batch_number = self._hand_over(batch_number, batch), number
+            batch.append(message)
+        self._hand_over(batch_number, batch)
+        return at
+
+    def _hand_over(self, number: int, batch: list[RabbitMessage]) -> list[RabbitMessage]:
+        if batch and (receiver := self.receivers.get(number)):
+            receiver(batch)
+        return []
