@@ -47,12 +47,13 @@ async def parked(broker, source):
 
 
 class Worker(RecordingSink):
-    """A lane is a message's key. Later messages of an open lane are set aside, and are not recorded."""
+    """A lane is a message's key. Later messages of an open lane are set aside, and noted in `diverted`."""
 
     @classmethod
     async def start(cls, rig, source, *, group=None, read_ahead=1000, crashable=False, **options):
         worker = cls(**options)
         worker.rig = rig
+        worker.diverted = []
         worker.source = source if isinstance(source, str) else source.name
         worker.broker = await rig.connect(group, crashable=crashable)
         return await rig.subscribe(worker.broker, source, worker, read_ahead)
@@ -61,6 +62,7 @@ class Worker(RecordingSink):
         if lane is None and self.assignment is not None:
             later = [message for message in messages if message.key in self.assignment.lanes]
             messages = [message for message in messages if message.key not in self.assignment.lanes]
+            self.diverted += later
             for message in later:
                 if not self.assignment.set_aside(message.key, [message]):
                     self.breaches.append("refused to append to an open lane")

@@ -33,7 +33,7 @@ async def test_one_connection_publishes_in_order_and_adds_sources_while_it_reads
     await asyncio.gather(*(worker.broker.publish(target, body, b"k", [("n", body)]) for body in sent))
     assert await rig.unsettled(target) == 100
 
-    added = await rig.subscribe(worker.broker, target)
+    added = await rig.subscribe(worker.broker, Source(target, ordered=True))
     messages = await added.received(100)
     assert [(m.body, m.key, m.header("n")) for m in messages] == [(body, b"k", body) for body in sent]
     assert bodies(await worker.drain()) == [b"first"]
@@ -43,7 +43,7 @@ async def test_room_bounds_deliveries_until_a_refill(rig):
     source = await rig.source()
     sent = [body.ljust(100) for body in numbered(30)]
     await rig.produce(source, sent)
-    worker = await Worker.start(rig, source, capacity=3)
+    worker = await Worker.start(rig, Source(source, ordered=True), capacity=3)
     await worker.received(3)
     await quiet()
     assert worker.bodies == sent[:3]

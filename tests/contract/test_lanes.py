@@ -32,7 +32,9 @@ async def test_a_lane_frees_room_and_gives_its_messages_back_in_order(rig, order
 
     worker.settle(*front)
     worker.settles = True
-    assert bodies(await worker.recall(b"a", 26)) == bodies(records[4:])
+    rest = bodies(await worker.recall(b"a", 26))
+    assert rest == bodies(messages[4:] + worker.diverted)
+    assert rest == bodies(records[4:]) if ordered else set(rest) == set(bodies(records[4:]))
     await worker.until(lambda: b"a" not in lanes, "the lane to close")
     await worker.stop()
     assert await (await successor(worker, ordered=ordered)).drain() == []

@@ -110,7 +110,8 @@ class RabbitMQRig(Rig):
     async def _clean(self):
         # AMQP cannot list queues, so ask the adapter which ones these sources need.
         queues = set(self._names)
-        sources = [Source(name, ordered=True) for name in self._names] + self._replays
+        # A group has queues of its own even when the test made no source.
+        sources = [Source(name, ordered=True) for name in self._names or [self.prefix]] + self._replays
         for group in self.groups:
             broker = await self.connect(group)
             try:
