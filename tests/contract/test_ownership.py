@@ -129,9 +129,11 @@ async def test_members_split_partitions_and_keep_what_was_done_during_the_revoca
     first = await Worker.start(rig, source)
     done, remembered, rejected, late, *rest = await first.received(20)
     ended = first.assignment
+    fresh = [Record(body, body) for body in numbered(10, b"fresh")]
 
     async def finish(assignment):
         first.on_revoke = None
+        await rig.produce(source, fresh)
         await quiet()
         assert second.messages == []
         await assignment.remember(remembered, FAILED)
@@ -140,12 +142,12 @@ async def test_members_split_partitions_and_keep_what_was_done_during_the_revoca
 
     first.on_revoke = finish
     second = await Worker.start(rig, source)
-    await second.until(lambda: second.held and first.held and len(first.held + second.held) >= 18, "a split")
+    await second.until(lambda: second.held and first.held and len(first.held + second.held) >= 28, "a split")
     await assert_ended(ended, late)
 
     assert first.revocations[0] > 0
     held = {message.id: message for message in first.held + second.held}
-    assert sorted(bodies(first.held + second.held)) == sorted(bodies([remembered, late, *rest]))
+    assert sorted(bodies(first.held + second.held)) == sorted(bodies([remembered, late, *rest, *fresh]))
     assert held[remembered.id].history.to_row() == FAILED.to_row()
     assert held[late.id].history is None
     assert [each.message.id for each in await parked(first.broker, source)] == [rejected.id]
