@@ -1,4 +1,4 @@
-"""The read-only HTTP port."""
+"""Opens the HTTP port, if one is configured."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,4 +9,11 @@ from tidegate.runtime.engine import Engine
 @asynccontextmanager
 async def serving(engine: Engine) -> AsyncIterator[None]:
     """Entered before the engine reads anything, and left once it has drained."""
-    yield
+    if engine.settings.metrics is None:
+        yield
+        return
+    # Imported here, because the HTTP server and prometheus-client would add to every program's start.
+    from tidegate.telemetry.port import Port
+
+    with Port(engine, *engine.settings.metrics):
+        yield

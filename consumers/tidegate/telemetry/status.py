@@ -59,10 +59,10 @@ async def fresh(engine: Engine, within: float = 1.0) -> Status:
 
 
 def tenant_text(tenant: bytes) -> str:
-    """A tenant's name in a status: short, and otherwise as it came."""
-    if len(tenant) <= _LONGEST_NAME:
-        return as_text(tenant)
-    return f"{as_text(tenant[: _LONGEST_NAME - 9])}#{hashlib.sha256(tenant).hexdigest()[:8]}"
+    """A tenant's name in a status: short, and with escapes for what a terminal would act on."""
+    if len(tenant) > _LONGEST_NAME:
+        tenant = tenant[: _LONGEST_NAME - 9] + b"#" + hashlib.sha256(tenant).hexdigest()[:8].encode()
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in as_text(tenant))
 
 
 def _signals(governor: Governor, subject: str) -> dict[str, float]:
@@ -158,7 +158,7 @@ def _queue_age(holding: Holding) -> float:
     now, wall = holding.clock.now(), holding.clock.wall()
     # A producer's clock may be ahead, but a message is at least as old as its time here.
     ages = (max(now - job.arrived, wall - (job.message.timestamp or wall)) for job in first.values())
-    return max(0.0, *ages, 0.0)
+    return max(ages, default=0.0)
 
 
 def _heaviest(holding: Holding, lanes: Mapping[bytes, int]) -> list[TenantStatus]:
