@@ -1,6 +1,8 @@
 """Error codes, and the request versions that aiokafka lacks."""
 
+import functools
 from collections.abc import Iterable, Mapping
+from io import BytesIO
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from aiokafka.errors import IncompatibleBrokerVersion, for_code
@@ -137,6 +139,16 @@ class _MetadataResponse(Response):  # type: ignore[misc]
         ("operations", Int32),
         tagged_fields=(),
     )
+
+    @classmethod
+    def decode(cls, data: BytesIO) -> Any:
+        return _decode_metadata(data.read())
+
+
+@functools.lru_cache(maxsize=8)
+def _decode_metadata(data: bytes) -> Any:
+    """Replies seldom differ, and one about 50 sources would stop the loop for 10 ms."""
+    return _MetadataResponse(*_MetadataResponse.SCHEMA.decode(BytesIO(data)))
 
 
 class _Metadata(RequestStruct):  # type: ignore[misc]

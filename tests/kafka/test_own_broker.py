@@ -1,0 +1,171 @@
+"""What needs a broker with settings of its own: TLS, SCRAM, compaction, short sessions and a crash."""
+
+import asyncio
+import logging
+import subprocess
+import time
+
+import pytest
+
+from tests.brokers import NativeKafka
+from tests.brokers.ports import HOST, free_port
+from tests.contract.support import FAILED, bodies, numbered
+from tests.rigs import Record, RecordingSink, eventually, open_rig
+from tidegate.errors import BrokerError
+from tidegate.reasons import Reason
+
+from .support import commits_reach, committed, consumer, start
+
+pytestmark = pytest.mark.kafka
+
+PASSWORD = "correct-horse"
+
+
+@pytest.fixture(scope="module")
+def server():
+    broker = NativeKafka(format_args=["--add-scram", f"SCRAM-SHA-512=[name=worker,password={PASSWORD}]"])
+    broker.secure_port = free_port()
+    broker.certificate, key, both = (broker.folder / name for name in ("ca.pem", "key.pem", "both.pem"))
+    request = f"req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:{HOST}"
+    subprocess.run(
+        ["openssl", *request.split(), "-keyout", key, "-out", broker.certificate],
+        check=True,
+        capture_output=True,
+    )
+    both.write_text(key.read_text() + broker.certificate.read_text())
+    ports = {"PLAINTEXT": broker.port, "CONTROLLER": broker.controller_port, "SASL_SSL": broker.secure_port}
+    broker.settings |= {
+        "listeners": ",".join(f"{name}://{HOST}:{port}" for name, port in ports.items()),
+        "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL",
+        "sasl.enabled.mechanisms": "SCRAM-SHA-512",
+        "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": (
+            "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+        ),
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": both,
+        "log.cleaner.backoff.ms": 100,
+        "group.min.session.timeout.ms": 1000,
+        "offset.metadata.max.bytes": 100,
+        # After a crash, the broker waits this long for its own earlier self to be declared dead.
+        "broker.session.timeout.ms": 3000,
+        "broker.heartbeat.interval.ms": 300,
+    }
+    with broker:
+        yield broker
+
+
+@pytest.fixture
+async def rig(server):
+    async with open_rig("kafka", server.url) as opened:
+        yield opened
+
+
+def secure_url(server, password=PASSWORD, mechanism="scram-sha-512"):
+    query = f"sasl_mechanism={mechanism}&ssl_cafile={server.certificate}"
+    return f"kafka://worker:{password}@{HOST}:{server.secure_port}?{query}"
+
+
+async def test_everything_works_over_tls_and_scram_and_nothing_private_is_logged(rig, server, caplog):
+    source = await rig.source()
+    caplog.set_level(logging.DEBUG)
+    broker = rig.broker(secure_url(server))
+    await broker.connect(rig.group)
+    sink = await rig.subscribe(broker, source)
+    await broker.publish(source, b"payload", None, [])
+    (message,) = await sink.received(1)
+    await sink.assignment.delay(message, FAILED, 0)
+    sink.settle(*await sink.received(2))
+    await commits_reach(rig, source, 1)
+    assert sink.bodies == [b"payload"] * 2
+    assert PASSWORD not in caplog.text
+    assert "payload" not in caplog.text
+
+
+async def test_each_failure_to_connect_names_its_cause(rig, server):
+    for url, cause in [
+        (secure_url(server, "wrong-horse"), "SCRAM-SHA-512 authentication failed"),
+        (secure_url(server, mechanism="plain"), "does not offer PLAIN"),
+        (secure_url(server).partition("&")[0], "certificate is not trusted"),
+        (f"kafka://{HOST}:{server.secure_port}", "security_protocol is PLAINTEXT"),
+    ]:
+        with pytest.raises(BrokerError, match=cause) as raised:
+            await rig.broker(url).connect(rig.group)
+        assert "horse" not in str(raised.value)
+
+
+async def test_gaps_from_compaction_are_committed_past_and_counted_in_a_lane(rig):
+    compact = {"cleanup.policy": "compact", "segment.ms": "1", "min.cleanable.dirty.ratio": "0"}
+    source = await rig.source(config=compact)
+    await rig.produce(source, [Record(body, body) for body in numbered(4)])
+    early = RecordingSink()
+    await rig.subscribe(await rig.connect(rig.new_group()), source, early)
+    await early.received(4)
+    assert early.assignment.set_aside(b"lane", early.messages)
+    for key in b"0", b"3", b"last":
+        await asyncio.sleep(0.01)  # A record starts a new segment only if it is later than the last one.
+        await rig.produce(source, [Record(b"new", key)])
+
+    async def compacted():
+        async with consumer(rig, source, auto_offset_reset="earliest") as reader:
+            return [(await reader.getone()).offset for _ in range(5)] == [1, 2, 4, 5, 6]
+
+    await eventually(compacted)
+    sink = await start(rig, source, settle=True)
+    await commits_reach(rig, source, 7)
+    assert [each.offset for each in sink.messages] == [1, 2, 4, 5, 6]
+
+    early.assignment.recall(b"lane", 4)
+    await early.until(lambda: not early.assignment.lanes)
+    assert (bodies(early.recalled[b"lane"]), early.lost) == ([b"1", b"2"], 2)
+
+
+async def test_a_paused_or_full_worker_outlasts_its_session(rig):
+    sinks = []
+    for read_ahead in 0, 1:
+        source = await rig.source()
+        await rig.produce(source, numbered(3))
+        sinks.append(await start(rig, source, "session_timeout=2s", read_ahead=read_ahead))
+    first = await sinks[1].owning()
+    since = time.monotonic()
+    await eventually(lambda: first.lease > since + 2 * 2)
+    for sink in sinks:
+        sink.subscription.resize(10)
+        assert bodies(await sink.received(3)) == numbered(3)
+        assert sink.revocations == []
+
+
+async def test_a_broker_with_little_room_for_metadata_still_keeps_the_state(rig):
+    source = await rig.source()
+    await rig.produce(source, numbered(3))
+    first = await start(rig, source)
+    first.settle((await first.received(3))[1])
+    await first.broker.close()
+    assert (await committed(rig, source)).metadata.startswith("tidegate:1@")
+    assert bodies(await (await start(rig, source)).received(2)) == [b"0", b"2"]
+
+
+async def test_a_broker_crash_is_reported_and_outlived(rig, server):
+    source = await rig.source()
+    await rig.produce(source, numbered(2))
+    sink = await start(rig, source)
+    listener = sink.broker.listen()
+    assert await anext(listener) == ("", None)
+    heard = asyncio.ensure_future(anext(listener))
+    held = await sink.received(2)
+
+    await asyncio.to_thread(server.kill)
+    await sink.until(lambda: Reason.DISCONNECTED in sink.troubles and not sink.broker.connected)
+    sink.settle(held[0])
+    with pytest.raises(BrokerError, match="Connection refused"):
+        await sink.assignment.remember(held[1], FAILED)
+    await asyncio.to_thread(server.start)
+
+    await sink.until(lambda: sink.broker.connected and not sink.troubles)
+    await sink.broker.publish(source, b"after", None, [])
+    await sink.broker.broadcast("order", b"after", keep=False)
+    await sink.saw(b"after")
+    assert await heard == ("order", b"after")
+    await listener.aclose()
+    await commits_reach(rig, source, 1)
+    assert (sink.bodies, sink.revocations) == ([b"0", b"1", b"after"], [])
+    assert sink.assignment.lease > time.monotonic()
