@@ -29,7 +29,7 @@ from tidegate.schema import suggestion
 from tidegate.selectors import as_name
 from tidegate.settings import DependencySettings, Settings, load_settings, refuse_strays
 from tidegate.telemetry.server import serving
-from tidegate.telemetry.tracing import trace_headers, tracing_middleware
+from tidegate.telemetry.tracing import publish, tracing_middleware
 from tidegate.units import DurationLike, seconds
 
 log = logging.getLogger("tidegate")
@@ -198,12 +198,12 @@ class App(Router, Operations):
         self, target: str, body: Any, *, key: str | bytes | int | None = None, headers: Headers = ()
     ) -> None:
         """Send bytes, text, or anything else as JSON. Returns once the broker has confirmed."""
-        message = encode_body(body), as_name(key), trace_headers(encode_headers(headers))
+        message = encode_body(body), as_name(key), encode_headers(headers)
         if self.engine is not None:
-            await self.engine.broker.publish(target, *message)
+            await publish(self.engine.broker, target, *message)
             return
         async with self.connected() as broker:
-            await broker.publish(target, *message)
+            await publish(broker, target, *message)
 
     @asynccontextmanager
     async def running(self, *, broker: Broker | None = None) -> AsyncIterator[None]:

@@ -216,6 +216,11 @@ class Broker(ABC):
     @abstractmethod
     def connected(self) -> bool: ...
 
+    @property
+    def blocked(self) -> bool:
+        """Whether the broker holds back every client's publishes for now, as under a RabbitMQ alarm."""
+        return False
+
     @abstractmethod
     async def close(self) -> None:
         """Returns within seconds even if the broker is down. `connect` may be called again."""

@@ -118,6 +118,8 @@ class Bulkhead:
             mean = sum(calls.latencies) / len(calls.latencies)
             self.latency += (mean - self.latency) * (0.3 if self.latency else 1)
         if self.adaptive is not None:
+            # Under an operator's ceiling it would grow unseen, and let all that through when the order ends.
+            calls.saturated &= self.ceiling >= self.adaptive.limit
             self.adaptive.update(calls, now, self._clock.wall())
         self.limit = self._target()
         if self.breaker.doubting:

@@ -50,6 +50,7 @@ class Governor:
         self.heard: Mapping[str, Level] = {}
         """The levels that other workers report for dependencies."""
         self.holds_messages = False
+        self.added: list[Callable[[Bulkhead], None]] = []
         self.before_tick: list[Callable[[float], None]] = []
         self.after_tick: list[Callable[[float], None]] = []
         self.ticked_at = self.clock.now()
@@ -67,6 +68,8 @@ class Governor:
         self.bulkheads[name] = Bulkhead(name, settings, self.clock)
         if measured:
             self._signals[name] = DependencySignals()
+        for listener in self.added:
+            listener(self.bulkheads[name])
         return self.bulkheads[name]
 
     def watch(self, name: str, signal: UserSignal) -> None:

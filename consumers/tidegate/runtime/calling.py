@@ -20,12 +20,11 @@ _Invoke = Callable[[Any, Job], Awaitable[Any]]
 def caller(
     handler: Handler,
     middleware: Sequence[Middleware],
-    threads: Threads | None,
+    threads: Threads,
     settlement: Settlement,
     *,
     batched: bool,
 ) -> Callable[[Job], Awaitable[Any]]:
-    """With no `threads`, as on a virtual clock, a plain function runs on the loop."""
     invoke = _invoker(handler, threads)
     for outer in reversed(middleware):
         invoke = _wrapped(outer, invoke)
@@ -81,14 +80,14 @@ def caller(
     return call_batch if batched else call_later if handler.decodes_later else call
 
 
-def _invoker(handler: Handler, threads: Threads | None) -> _Invoke:
+def _invoker(handler: Handler, threads: Threads) -> _Invoke:
     function, name = handler.function, handler.context_name
 
     def call(body: Any, job: Job) -> Any:
         return function(body, **{name: Context(job)}) if name else function(body)
 
     async def call_plain(body: Any, job: Job) -> None:
-        result = await threads.run(partial(call, body, job)) if threads else call(body, job)
+        result = await threads.run(partial(call, body, job))
         # A lambda or a wrapper may only have made the coroutine that does the work.
         if result is not None and inspect.isawaitable(result):
             await result

@@ -12,6 +12,7 @@ from tidegate.overload.governor import Governor
 from tidegate.router import check_sharing
 from tidegate.runtime.calling import Middleware, caller
 from tidegate.runtime.intake import Intake
+from tidegate.runtime.settlement import Observer
 from tidegate.runtime.steering import Steering
 from tidegate.runtime.threads import Threads
 from tidegate.runtime.workers import Workers
@@ -51,11 +52,15 @@ class Engine:
         self.subjects: dict[Route, list[str]] = {}
         """Whose levels each route takes on."""
         self.stopping = False
-        self._middleware = middleware
+        self.middleware = list(middleware)
+        self.observer: Observer | None = None
+        """Told of each message that is deferred, parked or dropped. Set it before `start`."""
         self._rules = TenantRules(self.settings.tenants)
-        self._threads = None if self.clock.virtual else Threads()
+        self._threads = Threads()
         self._own: dict[tuple[Handler, int | None], Bulkhead] = {}
         self._discovery: asyncio.Task[None] | None = None
+        self._discovering = asyncio.Lock()
+        self._refused: set[str] = set()
         self._ticks = 0
         self._offered: dict[Intake, int] = {}
         governor.before_tick.append(self._observe)
@@ -65,10 +70,28 @@ class Engine:
         """Read every source that the handlers name, and keep looking for those that match their patterns."""
         sources = [source for handler in self.handlers for source in handler.sources]
         names = [source for source in sources if isinstance(source, str)]
-        if len(names) < len(sources):
+        patterns = len(names) < len(sources)
+        if patterns:
             names += self._matching(await self.broker.sources())
-            self._discovery = asyncio.create_task(self._discover())
         await self._subscribe_all([self.prepare(name) for name in dict.fromkeys(names)])
+        if patterns:
+            self._discovery = asyncio.create_task(self._keep_discovering())
+
+    async def discover(self) -> None:
+        """Start reading any new source that matches a pattern."""
+        if self._discovery is None:
+            return
+        async with self._discovering:
+            for name in self._matching(await self.broker.sources()):
+                try:
+                    intake = self.intakes.get(name) or self.prepare(name)
+                except ConfigError as error:
+                    self._refused.add(name)
+                    log.error("Not reading %r: %s", name, error)
+                    continue
+                if intake.subscription is None:
+                    await self.subscribe(intake)
+                    log.info("Reading %r, which matches a pattern", name)
 
     def prepare(self, name: str, *, is_replay: bool = False) -> Intake:
         """Build a source's routes, without reading it yet."""
@@ -76,10 +99,11 @@ class Engine:
         check_sharing(name, handlers)
         routes = [self._route(name, handler, is_replay) for handler in handlers]
         intake = self.intakes[name] = Intake(name, routes, self.workers, self.clock, keyed=self.broker.keyed)
+        intake.settlement.observer = self.observer
         for route in routes:
             batched = isinstance(route, BatchRoute)
             route.call = caller(
-                route.handler, self._middleware, self._threads, intake.settlement, batched=batched
+                route.handler, self.middleware, self._threads, intake.settlement, batched=batched
             )
             self.workers.add(route, intake.settlement)
         self.routes += routes
@@ -111,8 +135,7 @@ class Engine:
         finally:
             await self.workers.close()
             self._collect()
-            if self._threads is not None:
-                self._threads.close()
+            self._threads.close()
             self.governor.before_tick.remove(self._observe)
             self.governor.after_tick.remove(self._steer)
 
@@ -123,23 +146,14 @@ class Engine:
                 raise result
 
     def _matching(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if any(handler.reads(name) for handler in self.handlers)]
+        wanted = (name for name in names if name not in self._refused)
+        return [name for name in wanted if any(handler.reads(name) for handler in self.handlers)]
 
-    async def _discover(self) -> None:
-        refused: set[str] = set()
+    async def _keep_discovering(self) -> None:
         while True:
             await asyncio.sleep(_DISCOVER_EVERY)
             try:
-                for name in set(self._matching(await self.broker.sources())) - refused:
-                    try:
-                        intake = self.intakes.get(name) or self.prepare(name)
-                    except ConfigError as error:
-                        refused.add(name)
-                        log.error("Not reading %r: %s", name, error)
-                        continue
-                    if intake.subscription is None:
-                        await self.subscribe(intake)
-                        log.info("Reading %r, which matches a pattern", name)
+                await self.discover()
             except BrokerError as error:
                 log.warning("Cannot look for new sources: %s", error)
 

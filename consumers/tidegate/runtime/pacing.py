@@ -74,7 +74,8 @@ class Pacing:
         out_of_bytes = holding.bytes > 0.8 * intake.byte_cap
         running_here = running * intake.from_source / max(1, len(holding.held))
         full = out_of_bytes or intake.from_source - running_here > 0.4 * max(1, window.size - running)
-        ready = any((route.queue.ring or route.retries) and not route.paused for route in intake.routes)
+        # Retries do not count: a buffer full of them would leave their budget nothing to make way for.
+        ready = any(route.queue.ring and not route.paused for route in intake.routes)
         in_outage = any(bulkhead.breaker.is_open for route in intake.routes for bulkhead in route.bulkheads)
         self._stuck = self._stuck + 1 if full and slow and not in_outage else 0
         if not ready and (full or lanes.pressed()) and not intake.undecoded:

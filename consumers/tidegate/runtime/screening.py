@@ -1,6 +1,7 @@
 """The checks made just before a start: the message's deadline, and its cost."""
 
 from collections.abc import Sequence
+from statistics import median_low
 from typing import Any
 
 from tidegate.clock import Clock
@@ -40,17 +41,17 @@ class Screen:
     def sample(self, jobs: Sequence[Job]) -> None:
         """Learn the usual cost from a few of the jobs just delivered."""
         for job in jobs[:: 1 + len(jobs) // _SAMPLES_A_DELIVERY]:
-            if job.route is self._route and job.history is None:
+            if job.route is self._route and (job.history is None or job.history.reason != Reason.COSTLY):
                 try:
                     self._costs.append(self._cost(job))
                 except Exception:
                     continue
         del self._costs[:-_SAMPLES_KEPT]
+        self._follow_policy()
 
     def tick(self) -> None:
         route = self._route
-        self._max_cost = self._threshold() if route.policy.costly == "park" else None
-        route.screening = self._max_cost is not None or route.handler.deadline is not None
+        self._follow_policy()
         if self._max_cost is None and self.waiting:
             released, self.waiting = self.waiting, []
             for job in released:
@@ -68,6 +69,11 @@ class Screen:
 
     def forget_released(self) -> None:
         self.waiting = [job for job in self.waiting if job in job.holding.held]
+
+    def _follow_policy(self) -> None:
+        route = self._route
+        self._max_cost = self._threshold() if route.policy.costly == "park" else None
+        route.screening = self._max_cost is not None or route.handler.deadline is not None
 
     def _passes(self, job: Job) -> bool:
         route, settlement = self._route, self._settlement
@@ -87,7 +93,8 @@ class Screen:
                 settlement.drop(job, Reason.EXPIRED)
             else:
                 settlement.park(job, history._replace(reason=Reason.EXPIRED))
-        elif costly and job.key is not None:
+        elif costly and (job.key is not None or route.is_replay):
+            # A replay may have ended by the time that a parked one could return.
             self.waiting.append(job)
         elif costly:
             settlement.park(job, history._replace(reason=Reason.COSTLY))
@@ -96,7 +103,7 @@ class Screen:
     def _threshold(self) -> float:
         if (given := self._route.settings.max_cost) is not None:
             return given
-        usual = sorted(self._costs)[len(self._costs) // 2] if self._costs else 0
+        usual = median_low(self._costs) if self._costs else 0
         least = _SMALL_BODY if self._route.handler.cost is None else 0
         return max(_FAR_ABOVE * usual, least) if usual > 0 else float("inf")
 

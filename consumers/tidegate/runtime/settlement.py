@@ -15,10 +15,11 @@ from tidegate.dependencies.breaker import Breaker
 from tidegate.dependencies.calls import TICK
 from tidegate.errors import BrokerError, describe
 from tidegate.history import MAX_TEXT_BYTES, NO_HISTORY, History
+from tidegate.message import Message
 from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused
 from tidegate.reasons import Reason
 from tidegate.retry import Retry
-from tidegate.runtime.tally import Tally
+from tidegate.runtime.tally import Action, Tally
 from tidegate.scheduling.job import Job
 
 # A source can park this many at once, then one a second, and one more for every two successes.
@@ -31,6 +32,9 @@ _SHORTEST_TIER = DELAY_TIERS[1]
 _LONGEST_BACK_OFF = 5.0
 # uvloop rounds a timer to the nearest millisecond, and a retry is never early.
 _TIMER_SLACK = 0.001
+
+
+Observer = Callable[[Action, Message, History], None]
 
 
 class Fault(NamedTuple):
@@ -50,9 +54,11 @@ class _Verdict(NamedTuple):
 class Settlement:
     def __init__(self, tally: Tally, clock: Clock) -> None:
         self.budget: float = _BUDGET_AT_FIRST
+        self.observer: Observer | None = None
         self._tally = tally
         self._clock = clock
-        self._doubted: list[_Verdict] = []
+        self.doubted: list[_Verdict] = []
+        """Out of attempts, unless an outage turns out to have begun."""
         self._over_budget: deque[_Verdict] = deque()
         self._refused_copies = 0
 
@@ -92,12 +98,12 @@ class Settlement:
 
         async def store() -> None:
             await job.holding.assignment.park(job.message, history)
-            self._tally.add("parked", Reason(history.reason), example)
+            self._count("parked", job, history, example)
 
         self._copy(job, store)
 
     def drop(self, job: Job, reason: Reason) -> None:
-        self._tally.add("dropped", reason)
+        self._count("dropped", job, History(reason=reason))
         job.busy = True
         # Not at once: this may be the first of a key's thousands, each of which would call the next.
         asyncio.get_running_loop().call_soon(job.holding.settle, job)
@@ -107,7 +113,7 @@ class Settlement:
         self.budget = min(
             self.budget + earned, _BUDGET_AT_MOST if successes else max(self.budget, _BUDGET_AT_FIRST)
         )
-        doubted, self._doubted = self._doubted, []
+        doubted, self.doubted = self.doubted, []
         for verdict in doubted:
             self._review(verdict, now)
         while self._over_budget and self.budget >= 1:
@@ -119,6 +125,11 @@ class Settlement:
 
     def forget_released(self) -> None:
         self._over_budget = deque(one for one in self._over_budget if one.job in one.job.holding.held)
+
+    def _count(self, action: Action, job: Job, history: History, example: str = "") -> None:
+        self._tally.add(action, Reason(history.reason), example)
+        if self.observer is not None:
+            self.observer(action, job.message, history)
 
     def _ready(self, job: Job) -> None:
         job.timer = None
@@ -164,7 +175,7 @@ class Settlement:
                 job, route.blame.refunded(job, verdict.history), Reason.OUTAGE, _soon(), verdict.example
             )
         elif route.blame.in_doubt(job) and now - verdict.failed_at < 2 * Breaker.window(route.mean_time):
-            self._doubted.append(verdict)
+            self.doubted.append(verdict)
         else:
             self._park_in_budget(verdict)
 
@@ -186,8 +197,8 @@ class Settlement:
             self._tally.trouble(Reason.PARKING_BUDGET, detail)
 
     def _defer(self, job: Job, history: History, reason: Reason, wait: float, example: str = "") -> None:
-        self._tally.add("deferred", reason, example)
         history = job.history = history._replace(due=self._clock.wall() + wait, reason=reason)
+        self._count("deferred", job, history, example)
         assignment = job.holding.assignment
         if job.key is None and wait >= _SHORTEST_TIER:
             self._copy(job, lambda: assignment.delay(job.message, history, delay_tier(wait)))

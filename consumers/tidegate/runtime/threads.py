@@ -13,6 +13,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from tidegate.clock import running_clock
+
 _IDLE_EXIT = 30.0
 
 _Call = tuple[asyncio.Future[Any], contextvars.Context, Callable[[], Any]]
@@ -23,6 +25,7 @@ class Threads:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self._virtual = running_clock().virtual
         self._calls: deque[_Call] = deque()
         self._results: deque[tuple[asyncio.Future[Any], Any, BaseException | None]] = deque()
         self._summons: SimpleQueue[bool] = SimpleQueue()
@@ -31,6 +34,9 @@ class Threads:
         self._summoned = self._reporting = self._closed = False
 
     def run(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        if self._virtual:
+            # A virtual clock keeps to real time while the loop's own executor is busy.
+            return self._loop.run_in_executor(None, contextvars.copy_context().run, function)
         future = self._loop.create_future()
         self._calls.append((future, contextvars.copy_context(), function))
         if not self._summoned:

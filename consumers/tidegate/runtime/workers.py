@@ -47,6 +47,8 @@ class Workers:
 
     def add(self, route: Route, settlement: Settlement) -> None:
         self.settlements[route] = settlement
+        for bulkhead in route.bulkheads:
+            bulkhead.on_room = self.wake
         self._watch_every = max(_FINEST_WATCH, min(self._watch_every, route.timeout / 10))
 
     def wake(self) -> None:

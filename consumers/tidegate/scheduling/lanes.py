@@ -19,6 +19,8 @@ _LONGEST_NAME = 64
 _LEAST_FOR_TENANT = 16
 _MOST_FOR_KEY = 256
 _MOST_ACTIVE_KEYS = 1000
+# A new lane is not emptied for this long, or it would close before the rest of the flood had been read.
+_KEPT_OPEN = 0.3
 
 
 def lane_name(kind: bytes, name: bytes | None) -> bytes:
@@ -28,7 +30,7 @@ def lane_name(kind: bytes, name: bytes | None) -> bytes:
 
 
 class Lane:
-    __slots__ = ("held", "moved_at", "name", "owner", "share", "size")
+    __slots__ = ("held", "moved_at", "name", "opened_at", "owner", "share", "size")
 
     def __init__(self, name: bytes, owner: "Lanes") -> None:
         self.name = name
@@ -38,7 +40,7 @@ class Lane:
         """How many of its messages to keep in memory."""
         self.size = 0
         """Their recent mean size, or 0 before any was seen."""
-        self.moved_at = owner.now
+        self.opened_at = self.moved_at = owner.now
 
     def release(self) -> None:
         self.held -= 1
@@ -49,8 +51,12 @@ class Lane:
 
     def ask(self) -> None:
         holding = self.owner.holding
-        if self.name in holding.assignment.lanes and not holding.ending:
-            holding.assignment.recall(self.name, max(0, self.share - self.held))
+        waiting = holding.assignment.lanes.get(self.name)
+        if waiting is not None and not holding.ending:
+            count = self.share - self.held
+            if self.name.startswith(TENANT) and self.owner.now - self.opened_at < _KEPT_OPEN:
+                count = min(count, waiting - 1)
+            holding.assignment.recall(self.name, max(0, count))
 
     def measure(self, jobs: Sequence[Job]) -> None:
         self.size = 1 + sum(job.size for job in jobs) // len(jobs)
@@ -104,6 +110,7 @@ class Lanes:
 
     def move(self, name: bytes, jobs: list[Job], ahead: Sequence[Job], sleep: float = 0.0) -> bool:
         """Open a lane with held jobs, or put them back in it. The caller then removes them from memory."""
+        self.now = self.holding.clock.now()
         messages = [job.message for job in jobs]
         if not self.holding.assignment.set_aside(name, messages, [job.message for job in ahead]):
             return False
@@ -116,6 +123,8 @@ class Lanes:
             self._asleep.add(name)
             heapq.heappush(self._alarms, (self.now + sleep, name))
             self.holding.assignment.recall(name, 0)
+        else:
+            self._lane(name).opened_at = self.now
         self._took(name, jobs)
         return True
 

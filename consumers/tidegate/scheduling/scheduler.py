@@ -45,10 +45,10 @@ class Scheduler:
             if route.queue.ring:
                 return route.take(now, route.needs)
         if self._until_favour <= 0 and len(active) > 1:
-            self._until_favour = _FAVOUR_EVERY
             self._favours += 1
             favoured = active[1 + self._favours % (len(active) - 1)]
             if (job := self._take_from(favoured, now, favoured=True)) is not None:
+                self._until_favour = _FAVOUR_EVERY
                 return job
         for routes in active:
             if (job := self._take_from(routes, now, favoured=False)) is not None:

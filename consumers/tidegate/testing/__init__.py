@@ -1,0 +1,5 @@
+"""Test an app with no broker, on a virtual clock."""
+
+from tidegate.testing.harness import Harness, Outcome
+
+__all__ = ["Harness", "Outcome"]

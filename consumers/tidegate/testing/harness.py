@@ -1,0 +1,180 @@
+"""The real engine on the embedded broker, with a record of what it did."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack
+from typing import Any, NamedTuple, Self
+
+import looptime
+
+from tidegate.app import App
+from tidegate.context import Context
+from tidegate.dependencies.calls import TICK
+from tidegate.errors import TidegateError
+from tidegate.history import History
+from tidegate.message import Message
+from tidegate.overload.levels import Level, LevelName, level_named
+from tidegate.publishing import Headers, encode_body, encode_headers
+from tidegate.reasons import Reason
+from tidegate.runtime.engine import Engine
+from tidegate.runtime.tally import Action
+from tidegate.selectors import as_name
+from tidegate.units import DurationLike, seconds
+from tidegate_memory import Memory
+
+_INSTANT = 1e-4
+_PATIENCE = 3600.0
+
+
+class Outcome(NamedTuple):
+    message: Message
+    reason: Reason
+    attempts: int
+    """The failures charged so far."""
+    error: str
+
+
+class Harness:
+    """`async with Harness(app) as harness:` runs the app, with its lifespans and middleware.
+
+    Inside the block the running loop's clock jumps over every wait, unless `virtual=False`. Use that for
+    handlers that await real sockets, which a jumping clock would time out.
+    """
+
+    def __init__(self, app: App, *, virtual: bool = True) -> None:
+        self.app = app
+        self.broker = Memory()
+        self.handled: list[Message] = []
+        """In the order in which they finished."""
+        self.deferred: list[Outcome] = []
+        self.parked: list[Outcome] = []
+        self.dropped: list[Outcome] = []
+        self.errors: list[Exception] = []
+        """Everything that handlers raised."""
+        self._virtual = virtual
+        self._clock = ExitStack()
+        self._running = AsyncExitStack()
+        self._forced = Level.NORMAL
+
+    async def __aenter__(self) -> Self:
+        loop = asyncio.get_running_loop()
+        with ExitStack() as clock:
+            if self._virtual and not getattr(loop, "looptime_on", False):
+                if not isinstance(loop, asyncio.BaseEventLoop):
+                    raise TidegateError("A virtual clock needs asyncio's own event loop: pass virtual=False")
+                start = None if hasattr(loop, "looptime_on") else loop.time()
+                patched = looptime.patch_event_loop(loop, start=start, noop_cycles=0, _enabled=False)
+                clock.enter_context(patched.looptime_enabled())
+            await self._start()
+            self._clock = clock.pop_all()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        with self._clock:
+            await self._running.aclose()
+
+    @property
+    def engine(self) -> Engine:
+        if self.app.engine is None:
+            raise TidegateError("The harness is not running: use `async with Harness(app) as harness:`")
+        return self.app.engine
+
+    def put(
+        self,
+        source: str,
+        body: Any,
+        *,
+        key: str | bytes | int | None = None,
+        headers: Headers = (),
+        age: DurationLike = 0,
+    ) -> None:
+        """Add a message, as `app.publish` would, and do not wait. `age` dates it back."""
+        if not any(handler.reads(source) for handler in self.app.handlers):
+            raise TidegateError(f"No handler reads {source!r}")
+        timestamp = self.engine.clock.wall() - seconds(age)
+        self.broker.append(source, encode_body(body), as_name(key), encode_headers(headers), timestamp)
+
+    async def send(
+        self,
+        source: str,
+        body: Any,
+        *,
+        key: str | bytes | int | None = None,
+        headers: Headers = (),
+        age: DurationLike = 0,
+    ) -> None:
+        """`put`, and then `idle`."""
+        self.put(source, body, key=key, headers=headers, age=age)
+        await self.idle()
+
+    async def idle(self) -> None:
+        """Wait until no handler runs or is about to. Retries that are not due, and paused work, stay."""
+        await self.engine.discover()
+        deadline, pause = self.engine.clock.now() + _PATIENCE, _INSTANT
+        await asyncio.sleep(pause)
+        while self._busy():
+            if self.engine.clock.now() > deadline:
+                raise TidegateError("Handlers are still running after an hour")
+            await asyncio.sleep(pause := min(2 * pause, TICK))
+
+    async def advance(self, duration: DurationLike) -> None:
+        """Let this much time pass, with everything that falls due in it."""
+        await asyncio.sleep(seconds(duration) + _INSTANT)
+
+    def force_level(self, level: Level | LevelName | None) -> None:
+        """Raise every handler to a level, as an operator would. `None` ends that."""
+        self._forced = self.engine.governor.forced = level_named(level or Level.NORMAL)
+        for intake in self.engine.intakes.values():
+            self.engine.steer(intake, self.engine.clock.now())
+
+    async def restart(self, *, crash: bool = False) -> None:
+        """Stop and start the app. With `crash`, running handlers are cancelled and nothing more is stored."""
+        if crash:
+            self.broker.crash()
+            for intake in self.engine.intakes.values():
+                await intake.revoke(0)
+        await self._running.aclose()
+        await self._start()
+
+    def published(self, target: str) -> list[Message]:
+        """Everything sent to `target`, by the app or by the test."""
+        return self.broker.published(target)
+
+    def pending(self, source: str) -> int:
+        """How many of a source's messages are neither handled, parked nor dropped."""
+        return self.broker.unsettled(source, str(self.app.settings.group))
+
+    async def _start(self) -> None:
+        async with AsyncExitStack() as stack:
+            engine = await stack.enter_async_context(self.app.prepared(self.broker))
+            engine.middleware.insert(0, self._record_call)
+            engine.observer = self._record_outcome
+            engine.governor.forced = max(engine.governor.forced, self._forced)
+            await engine.start()
+            self._running = stack.pop_all()
+
+    def _busy(self) -> bool:
+        engine = self.engine
+        ready = any(
+            route.queue.ring or route.retries
+            for route in engine.routes
+            if not route.paused and not any(bulkhead.breaker.is_open for bulkhead in route.bulkheads)
+        )
+        storing = any(
+            intake.undecoded or intake.settlement.doubted or (intake.holding and intake.holding.tasks)
+            for intake in engine.intakes.values()
+        )
+        return ready or storing or bool(engine.workers.jobs())
+
+    async def _record_call(self, ctx: Context, call_next: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            await call_next()
+        except Exception as error:
+            self.errors.append(error)
+            raise
+        self.handled += ctx.messages
+
+    def _record_outcome(self, action: Action, message: Message, history: History) -> None:
+        getattr(self, action).append(
+            Outcome(message, Reason(history.reason), history.attempts, history.error)
+        )

@@ -1,0 +1,95 @@
+"""Batch handlers."""
+
+import asyncio
+
+import pytest
+from tenacity import stop_after_attempt
+
+from tidegate import Context, Overloaded, Park, Retry
+from tidegate.testing import Harness
+
+from .tools import bodies, now, reasons, until
+
+
+async def test_a_batch_runs_when_it_is_full_or_has_waited(app):
+    calls = []
+
+    @app.handler("in", batch_size=10, batch_wait="2s")
+    async def handle(items: list[int], ctx: Context):
+        assert bodies(ctx.messages) == [b"%d" % item for item in items]
+        calls.append((round(now() - began), len(items)))
+
+    async with Harness(app) as harness:
+        began = now()
+        for n in range(23):
+            harness.put("in", n)
+        await harness.idle()
+    assert calls == [(0, 10), (0, 10), (2, 3)]
+
+
+@pytest.mark.parametrize("keys", [0, 1, 7])
+@pytest.mark.parametrize(
+    ("bad", "reason"), [("13", "exhausted"), ("-1", "rejected"), ("not a number", "invalid")]
+)
+async def test_one_bad_item_is_isolated_and_order_is_kept(app, keys, bad, reason):
+    done, calls = [], []
+
+    @app.handler("in", batch_size=64, retry=Retry(stop=stop_after_attempt(2)))
+    async def handle(items: list[int]):
+        calls.append(items)
+        await asyncio.sleep(0.01)
+        if 13 in items or -1 in items:
+            raise OSError if 13 in items else Park()
+        done.extend(items)
+
+    async with Harness(app) as harness:
+        for n in range(100, 400):
+            harness.put("in", bad if n == 150 else n, key=n % keys if keys else None)
+        await until(lambda: harness.pending("in") == 0, 10)
+        assert (bodies(harness.parked), reasons(harness.parked)) == ([bad.encode()], [reason])
+        assert set(bodies(harness.deferred)) <= {bad.encode()}
+    assert sorted(done) == [n for n in range(100, 400) if n != 150]
+    assert len(calls) < 30
+    for key in range(keys):
+        assert (of_key := [n for n in done if n % keys == key]) == sorted(of_key)
+
+
+async def test_batches_shrink_with_the_level(app):
+    sizes = []
+
+    @app.handler("in", batch_size=100)
+    async def handle(items: list[bytes]):
+        sizes.append(len(items))
+
+    async with Harness(app) as harness:
+        for level in ("normal", "degraded", "severe"):
+            harness.force_level(level)
+            for _ in range(100):
+                harness.put("in", b"x")
+            await harness.idle()
+    assert sizes == [100, 50, 50, 25, 25, 25, 25]
+
+
+@pytest.mark.parametrize("error", [Overloaded, OSError])
+async def test_batches_ride_out_an_outage_and_regain_their_size(app, error):
+    sizes = []
+
+    @app.handler("in", batch_size=50, retry=Retry(stop=stop_after_attempt(2)))
+    async def handle(items: list[int]):
+        await asyncio.sleep(0.02)
+        sizes.append((now() - healed, len(items)))
+        if now() < healed:
+            raise error
+
+    async with Harness(app) as harness:
+        healed = now() + 30
+        for n in range(5000):
+            harness.put("in", n, key=n % 100)
+        await until(lambda: len(harness.handled) == 5000, 45)
+        assert not harness.parked
+        await harness.advance(30)
+        for n in range(100):
+            harness.put("in", n)
+        await harness.idle()
+    assert sum(-20 < at < 0 for at, _ in sizes) <= 100
+    assert 50 in [size for at, size in sizes if at > 0]

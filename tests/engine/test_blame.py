@@ -1,0 +1,206 @@
+"""Outages, bad messages and bad tenants, told apart."""
+
+import asyncio
+
+import pytest
+from tenacity import stop_after_attempt, wait_fixed
+
+from tidegate import Context, Overloaded, Retry
+from tidegate.testing import Harness
+
+from .tools import Gauge, bodies, now, reasons, until
+
+THREE = Retry(wait=wait_fixed(1), stop=stop_after_attempt(3))
+
+
+@pytest.mark.parametrize("keys", [0, 5, 200])
+@pytest.mark.parametrize("failure", ["error", "hang", "push back"])
+@pytest.mark.parametrize("attempts", [1, 3])
+async def test_an_outage_parks_nothing_probes_gently_and_ends_by_itself(app, keys, failure, attempts):
+    down, calls = False, []
+    db = app.dependency("db", timeout="1s", max_concurrency=50)
+
+    @app.handler("in", uses=db, retry=Retry(wait=wait_fixed(1), stop=stop_after_attempt(attempts)))
+    async def handle(body: bytes):
+        calls.append(now())
+        await asyncio.sleep(100 if down and failure == "hang" else 0.05)
+        if down:
+            raise Overloaded if failure == "push back" else ConnectionError
+
+    count = 1000 if keys == 5 else 6000
+    async with Harness(app) as harness:
+        for n in range(count):
+            harness.put("in", b"%d" % n, key=n % keys if keys else None)
+        await harness.advance(2)
+        down, began = True, now()
+        await harness.advance(60)
+        assert sum(began + 10 < call for call in calls) <= 50 * 5
+        down = False
+        await until(lambda: len(harness.handled) == count, 25)
+        assert not harness.parked
+        assert {outcome.attempts for outcome in harness.deferred} <= {0, 1, 2}
+
+
+@pytest.mark.parametrize("trouble", ["rate", "full", "outage"])
+async def test_only_the_bad_message_is_parked(app, trouble):
+    options = {"rate": {"rate": "20/s"}, "full": {"max_concurrency": 1}, "outage": {}}[trouble]
+    db = app.dependency("db", **options)
+
+    @app.handler("in", uses=db, retry=THREE)
+    async def handle(body: str):
+        await asyncio.sleep(0.02)
+        if body == "bad" or (trouble == "outage" and now() < healed):
+            raise OSError
+
+    async with Harness(app) as harness:
+        healed = now() + 30
+        for n in range(501):
+            harness.put("in", "bad" if n == 10 else "good")
+        await until(lambda: harness.pending("in") == 0, 90)
+        assert (len(harness.handled), bodies(harness.parked)) == (500, [b"bad"])
+
+
+async def test_a_few_bad_messages_on_their_own_are_parked(app):
+    @app.handler("in", retry=THREE)
+    async def handle(body: bytes):
+        raise OSError
+
+    async with Harness(app) as harness:
+        for n in range(8):
+            harness.put("in", n)
+        await harness.advance(10)
+        assert reasons(harness.parked) == ["exhausted"] * 8
+
+
+async def test_an_outage_under_sparse_traffic_parks_nothing(app):
+    @app.handler("in")
+    async def handle(body: bytes):
+        if now() < healed:
+            raise OSError
+
+    async with Harness(app) as harness:
+        healed = now() + 600
+        for n in range(11):
+            harness.put("in", n)
+            await harness.advance("1m")
+        assert (len(harness.handled), harness.parked) == (11, [])
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_a_long_run_of_bad_messages_does_not_wedge_the_source(app, keyed):
+    @app.handler("in", retry=THREE)
+    async def handle(body: str):
+        await asyncio.sleep(0.01)
+        if body == "bad":
+            raise OSError
+
+    async with Harness(app) as harness:
+        for n in range(3500):
+            harness.put("in", "bad" if n < 3000 else "good", key=n if keyed else None)
+        await until(lambda: len(harness.handled) == 500, 120)
+        assert len(harness.parked) < 1000
+
+
+@pytest.mark.parametrize("error", [OSError(), Overloaded(retry_after=5)])
+async def test_one_failing_tenant_is_held_back_alone(app, error):
+    calls, waits = [], []
+
+    @app.handler("in", tenant="header:tenant", uses=app.dependency("hooks"), retry=THREE)
+    async def handle(sent: float, ctx: Context):
+        await asyncio.sleep(0.01)
+        if ctx.tenant == "broken" and now() < healed:
+            calls.append(now())
+            raise error.with_traceback(None)
+        if ctx.tenant != "broken":
+            waits.append(now() - sent)
+
+    async with Harness(app) as harness:
+        healed = now() + 40
+        for _ in range(20_000):
+            harness.put("in", 0, headers={"tenant": "broken"})
+        await harness.advance(5)
+        for n in range(300):
+            harness.put("in", now(), headers={"tenant": n % 3})
+            await harness.advance(0.1)
+        assert len(waits) == 300
+        assert max(waits) < 0.25
+        assert len(calls) < 200
+        await until(lambda: harness.pending("in") == 0, 60)
+        assert not harness.parked
+
+
+async def test_a_bad_deploy_slows_a_source_instead_of_emptying_it(app):
+    @app.handler("in")
+    async def handle(body: int): ...
+
+    async with Harness(app) as harness:
+        for _ in range(5000):
+            harness.put("in", "not a number")
+        await harness.advance("1m")
+        assert 100 < len(harness.parked) < 200
+        assert "parking_budget" in harness.engine.intakes["in"].tally.troubles
+
+
+async def test_hung_and_cancelled_probes_do_not_keep_the_breaker_open(app):
+    db, mode, gauge = app.dependency("db", max_concurrency=8, adaptive=False, timeout="5s"), "error", Gauge()
+
+    @app.handler("in", uses=db)
+    async def handle(body: bytes):
+        if mode == "hang":
+            await asyncio.sleep(1000)
+        if mode != "well":
+            raise OSError if mode == "error" else asyncio.CancelledError
+        with gauge:
+            await asyncio.sleep(0.1)
+
+    async def call():
+        async with db.call(wait=None):
+            await asyncio.sleep(1000)
+
+    async with Harness(app) as harness:
+        for n in range(500):
+            harness.put("in", n)
+        for mode in ("error", "cancel", "hang"):  # noqa: B007
+            await harness.advance(10)
+        await asyncio.gather(*(asyncio.wait_for(call(), 1) for _ in range(100)), return_exceptions=True)
+        mode = "well"
+        await until(lambda: len(harness.handled) == 500, 20)
+        assert gauge.peak == 8
+
+
+@pytest.mark.parametrize("batched", [False, True])
+async def test_a_message_that_kills_the_process_is_parked_alone(app, batched):
+    died = asyncio.Event()
+
+    async def work(items):
+        await asyncio.sleep(0.01)
+        if "killer" in items:
+            died.set()
+            await asyncio.sleep(1000)
+
+    if batched:
+
+        @app.handler("in", batch_size=20)
+        async def many(items: list[str]):
+            await work(items)
+    else:
+
+        @app.handler("in")
+        async def one(item: str):
+            await work([item])
+
+    async with Harness(app) as harness:
+        for n in range(1001):
+            harness.put("in", "killer" if n == 300 else f"{n}")
+        deaths = 0
+        while True:
+            try:
+                await asyncio.wait_for(died.wait(), 60)
+            except TimeoutError:
+                break
+            died.clear()
+            deaths += 1
+            assert deaths <= 5
+            await harness.restart(crash=True)
+        assert (bodies(harness.parked), reasons(harness.parked)) == ([b"killer"], ["crash"])
+        assert len(set(bodies(harness.handled))) == 1000

@@ -1,0 +1,269 @@
+"""Signatures, decoding and what surrounds a handler."""
+
+import asyncio
+import contextvars
+import re
+import threading
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from tidegate import App, ConfigError, Context, Message, Router
+from tidegate.testing import Harness
+
+from .tools import Order, bodies, reasons
+
+
+class Charge(BaseModel):
+    account: str = Field(alias="accountId")
+    cents: int
+
+
+@dataclass
+class Point:
+    x: int
+
+
+class Created(BaseModel):
+    type: Literal["created"]
+    id: int
+
+
+class Deleted(BaseModel):
+    type: Literal["deleted", "erased"]
+    id: int
+
+
+@pytest.mark.parametrize(
+    ("annotation", "sent", "expected"),
+    [
+        (bytes, b"\xff", b"\xff"),
+        (bytes, b"", b""),
+        (bytes | None, None, None),
+        (str, "\ufeffé".encode(), "é"),
+        (int, b"7\r\n", 7),
+        (Point, b'\xef\xbb\xbf{"x": 1}', Point(1)),
+        (Point | None, None, None),
+        (list[int], [1, 2], [1, 2]),
+        (
+            Annotated[Created | Deleted, Field(discriminator="type")],
+            {"type": "created", "id": 1},
+            Created(type="created", id=1),
+        ),
+    ],
+)
+async def test_the_annotation_picks_the_decoding(app, annotation, sent, expected):
+    got = []
+
+    @app.handler("in")
+    async def handle(body: annotation):
+        got.append(body)
+
+    async with Harness(app) as harness:
+        await harness.send("in", sent)
+    assert got == [expected]
+
+
+@pytest.mark.parametrize("options", [{}, {"order_by": "body:accountId"}])
+@pytest.mark.parametrize("sent", [b"{", b"\xff\xfe", b"", None, b'{"accountId": "secret"}', b"[" * 100_000])
+async def test_an_invalid_body_is_parked_whole_and_never_logged(app, sent, options, caplog):
+    @app.handler("in", **options)
+    async def handle(body: Charge): ...
+
+    async with Harness(app) as harness:
+        await harness.send("in", sent)
+        assert (bodies(harness.parked), reasons(harness.parked)) == ([sent], ["invalid"])
+        assert harness.pending("in") == 0
+    assert "parked 1 (invalid)" in caplog.text
+    assert "secret" not in caplog.text
+
+
+async def test_a_plain_function_runs_in_a_thread_with_its_context(app):
+    seen = []
+
+    @app.handler("in", tenant="header:tenant")
+    def handle(message: Message, ctx: Context):
+        seen.append(
+            (threading.current_thread() is threading.main_thread(), message.id, ctx.tenant, ctx.attempt)
+        )
+
+    async with Harness(app, virtual=False) as harness:
+        await harness.send("in", b"x", headers={"tenant": "acme"})
+    assert seen == [(False, "in:0:0", "acme", 1)]
+
+
+async def test_plain_functions_that_block_run_side_by_side(app):
+    together = threading.Barrier(20, timeout=20)
+
+    @app.handler("in", uses=app.dependency("db", max_concurrency=20, adaptive=False))
+    def handle(body: bytes):
+        together.wait()
+
+    async with Harness(app, virtual=False) as harness:
+        for _ in range(60):
+            harness.put("in", b"x")
+        await harness.idle()
+        assert len(harness.handled) == 60
+
+
+async def test_lifespans_and_middleware_nest_around_handlers(app):
+    events = []
+
+    @app.lifespan
+    async def resources():
+        events.append("open")
+        yield
+        events.append("close")
+
+    for name in "ab":
+
+        @app.middleware
+        async def wrap(ctx, call_next, name=name):
+            events.append(name)
+            await call_next()
+            events.append(name.upper())
+
+    @app.handler("in")
+    async def handle(body: bytes):
+        await app.publish("out", Point(2), key=7, headers={"n": 1, "absent": None})
+        events.append("handle")
+
+    async with Harness(app) as harness:
+        await harness.send("in", b"x")
+    assert events == ["open", "a", "b", "handle", "B", "A", "close"]
+    assert [(m.body, m.key, list(m.headers)) for m in harness.published("out")] == [
+        (b'{"x":2}', b"7", [("n", b"1")])
+    ]
+
+
+async def test_a_context_variable_does_not_reach_the_next_message(app):
+    user, seen = contextvars.ContextVar("user", default=None), []
+
+    @app.handler("in", max_concurrency=1)
+    async def handle(body: str):
+        seen.append(user.get())
+        user.set(body)
+
+    async with Harness(app) as harness:
+        for name in "abc":
+            harness.put("in", name)
+        await harness.idle()
+    assert seen == [None, None, None]
+
+
+async def test_event_types_share_their_source_and_its_key_order(app):
+    order, router = Order(), Router()
+    app.include(router)
+
+    @router.handler("events", route_by="body:type", order_by="body:id")
+    async def created(event: Created, ctx: Context):
+        with order.running(event.id, 0):
+            await asyncio.sleep(1)
+
+    @router.handler("events", route_by="body:type", order_by="body:id")
+    async def deleted(event: Deleted):
+        with order.running(event.id, 1):
+            pass
+
+    async with Harness(app) as harness:
+        for kind in ("created", "erased", "renamed"):
+            harness.put("events", {"type": kind, "id": 1})
+        await harness.idle()
+        assert reasons(harness.parked) == ["unrouted"]
+    order.check(2)
+
+
+async def test_routing_by_header_can_skip_the_rest(app):
+    @app.handler("events", route_by="header:type", when=["a", "b"], on_unrouted="skip")
+    async def handle(body: str): ...
+
+    async with Harness(app) as harness:
+        for kind in "abc":
+            await harness.send("events", kind, headers={"type": kind})
+        assert (bodies(harness.handled), bodies(harness.dropped)) == ([b"a", b"b"], [b"c"])
+        assert harness.pending("events") == 0
+
+
+async def test_a_pattern_picks_up_later_sources(app):
+    @app.handler(["audit", re.compile(r"orders\..*")])
+    async def handle(body: bytes): ...
+
+    async with Harness(app) as harness:
+        for source in ("audit", "orders.eu", "other"):
+            harness.broker.append(source, b"x")
+        await harness.advance("6s")
+        assert sorted(message.source for message in harness.handled) == ["audit", "orders.eu"]
+
+
+async def test_an_async_decoder_keeps_arrival_order_and_outlasts_its_registry(app):
+    order, failures = Order(), iter(range(3))
+
+    async def decode(body):
+        if body == b"5" and next(failures, None) is not None:
+            raise ConnectionError
+        await asyncio.sleep(1 / (1 + int(body)))
+        return {"key": int(body) % 2, "n": int(body)}
+
+    @app.handler("in", decoder=decode, order_by="body:key")
+    async def handle(body: dict):
+        with order.running(body["key"], body["n"]):
+            await asyncio.sleep(0.01)
+
+    async with Harness(app) as harness:
+        for body in [*map(str, range(10)), "not a number"]:
+            harness.put("in", body)
+        await harness.idle()
+        assert reasons(harness.parked) == ["invalid"]
+    order.check(10)
+
+
+async def none(): ...
+async def bare(body): ...
+async def extra(body: bytes, db): ...
+async def backwards(ctx: Context, body: bytes): ...
+async def unreadable(body: threading.Thread): ...
+async def unresolved(body: "Missing"): ...  # noqa: F821
+async def good(body: Charge): ...
+async def generator(body: bytes):
+    yield
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (none, {}, "first parameter"),
+        (bare, {}, "annotate 'body'"),
+        (extra, {}, "nothing can be passed for 'db'"),
+        (backwards, {}, "body comes first"),
+        (unreadable, {}, "cannot be read from JSON"),
+        (unresolved, {}, "cannot be resolved"),
+        (generator, {}, "generator"),
+        (good, {"order_by": "body:acount"}, "did you mean 'account'"),
+        (good, {"tenant": "tenant"}, "tenant= takes"),
+        (good, {"priority": "asap"}, "priority"),
+        (good, {"timeout": "soon"}, "timeout: expected a duration"),
+        (good, {"batch_size": 10}, r"list\[T\]"),
+        (good, {"retry": 3}, "tidegate.Retry"),
+        (good, {"when": "a"}, "needs route_by"),
+    ],
+)
+def test_a_wrong_handler_is_refused_by_name(app, function, options, message):
+    with pytest.raises(ConfigError, match=f"Handler '{function.__name__}'.*{message}"):
+        app.handler("in", **options)(function)
+
+
+def test_two_handlers_cannot_take_the_same_messages(app):
+    assert app.handler("in")(good) is good
+    with pytest.raises(ConfigError, match="both read 'in'"):
+        app.handler("in")(good)
+
+
+async def test_an_app_that_cannot_run_says_why():
+    for app, message in [(App("memory://"), "No group"), (App(group="g"), "No broker")]:
+        with pytest.raises(ConfigError, match="no handlers"):
+            await app.run()
+        app.handler("in")(good)
+        with pytest.raises(ConfigError, match=message):
+            await app.run()

@@ -1,0 +1,221 @@
+"""Retries, parking, deadlines, timeouts and shutdown."""
+
+import asyncio
+import itertools
+import threading
+from datetime import UTC, datetime
+
+import pytest
+from tenacity import (
+    retry_if_exception_type,
+    retry_if_result,
+    stop_after_attempt,
+    stop_after_delay,
+    wait_exponential,
+    wait_fixed,
+)
+
+from tidegate import App, ConfigError, Context, Defer, Overloaded, Park, Retry
+from tidegate.testing import Harness
+
+from .tools import Order, bodies, now, reasons, until
+
+keyed_or_not = pytest.mark.parametrize("key", ["k", None])
+
+
+@keyed_or_not
+async def test_retries_follow_the_policy_and_end_in_parking(app, key):
+    calls = []
+
+    @app.handler("in", retry=Retry(wait=wait_exponential(multiplier=5), stop=stop_after_attempt(4)))
+    async def handle(body: bytes, ctx: Context):
+        calls.append((now(), ctx.attempt))
+        raise KeyError("gone")
+
+    async with Harness(app) as harness:
+        await harness.send("in", b"x", key=key)
+        await harness.advance("2m")
+        assert [attempt for _, attempt in calls] == [1, 2, 3, 4]
+        for wanted, (before, after) in zip([5, 10, 20], itertools.pairwise(calls), strict=True):
+            assert wanted <= after[0] - before[0] < wanted + 0.2
+        assert [outcome[1:] for outcome in harness.parked] == [("exhausted", 4, "KeyError: 'gone'")]
+        assert harness.pending("in") == 0
+
+
+@keyed_or_not
+@pytest.mark.parametrize("crash", [False, True])
+async def test_a_waiting_retry_survives_a_restart(app, key, crash):
+    calls = []
+
+    @app.handler("in", retry=Retry(wait=wait_fixed(100)))
+    async def handle(body: bytes, ctx: Context):
+        calls.append(now())
+        assert ctx.attempt == 2
+
+    async with Harness(app) as harness:
+        await harness.send("in", b"x", key=key)
+        await harness.advance(10)
+        await harness.restart(crash=crash)
+        await harness.advance(100)
+        assert len(harness.handled) == 1
+        assert calls[1] - calls[0] == pytest.approx(100.1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("retry", "reason", "attempts"),
+    [
+        (Retry(retry=retry_if_exception_type(OSError)), "unretryable", 1),
+        (Retry(wait=wait_fixed(10), stop=stop_after_delay(25)), "exhausted", 4),
+        (Retry(wait=lambda state: 1 / 0), "exhausted", 10),
+    ],
+)
+async def test_reasons_to_stop(app, retry, reason, attempts):
+    @app.handler("in", retry=retry)
+    async def handle(body: bytes):
+        raise ValueError
+
+    async with Harness(app) as harness:
+        await harness.send("in", b"x")
+        await harness.advance("5m")
+        assert [outcome[1:3] for outcome in harness.parked] == [(reason, attempts)]
+
+
+async def later(error): ...
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"retry": retry_if_exception_type() | retry_if_result(bool)},
+        {"retry": later},
+        {"stop": 3},
+        {"retry": OSError},
+    ],
+)
+def test_a_retry_policy_that_cannot_work_is_refused(options):
+    with pytest.raises(ConfigError, match="Retry"):
+        Retry(**options)
+
+
+@pytest.mark.parametrize(
+    ("error", "reason", "attempts"),
+    [
+        (Defer(after="30s"), "requested", 0),
+        (Overloaded(retry_after="30"), "overloaded", 0),
+        (ExceptionGroup("tasks", [Defer(30)]), "requested", 0),
+        (asyncio.CancelledError(), "error", 1),
+        (SystemExit(), "error", 1),
+        (TimeoutError(), "timeout", 1),
+    ],
+)
+async def test_what_each_exception_costs(app, error, reason, attempts):
+    errors = [error]
+
+    @app.handler("in", retry=Retry(wait=wait_fixed(30)))
+    async def handle(body: bytes):
+        if errors:
+            raise errors.pop()
+
+    async with Harness(app) as harness:
+        await harness.send("in", b"x")
+        await harness.advance(29)
+        assert not harness.handled
+        await harness.advance(2)
+        assert [outcome[1:3] for outcome in harness.deferred] == [(reason, attempts)]
+        assert len(harness.handled) == 1
+
+
+async def test_a_retry_holds_its_key_and_parking_releases_it(app):
+    @app.handler("in", retry=Retry(wait=wait_fixed(10)))
+    async def handle(body: str, ctx: Context):
+        if body == "a1":
+            raise Park("no good") if ctx.attempt == 2 else OSError
+
+    async with Harness(app) as harness:
+        for body in ("a1", "a2", "b1"):
+            await harness.send("in", body, key=body[0])
+        assert bodies(harness.handled) == [b"b1"]
+        await harness.advance(11)
+        assert bodies(harness.handled) == [b"b1", b"a2"]
+        assert [outcome[1:] for outcome in harness.parked] == [("rejected", 1, "no good")]
+
+
+async def test_a_timeout_cancels_the_handler_and_costs_an_attempt(app):
+    @app.handler("in", timeout="2s")
+    async def handle(body: bytes, ctx: Context):
+        await asyncio.sleep(60 if ctx.attempt == 1 else 1.9)
+
+    async with Harness(app) as harness:
+        harness.put("in", b"x")
+        assert 2 <= await until(lambda: harness.deferred, 3) < 2.2
+        await until(lambda: harness.handled, 5)
+        assert reasons(harness.deferred) == ["timeout"]
+
+
+async def test_a_timed_out_thread_keeps_its_key(app):
+    order, release = Order(), threading.Event()
+
+    @app.handler("in", timeout="50ms")
+    def handle(number: int):
+        with order.running("k", number):
+            release.wait(20)
+
+    async with Harness(app, virtual=False) as harness:
+        harness.put("in", 1, key="k")
+        harness.put("in", 2, key="k")
+        await until(lambda: any(worker.timed_out for worker in harness.engine.workers._all.values()), 20)
+        await harness.advance("200ms")
+        release.set()
+        await until(lambda: harness.pending("in") == 0, 20)
+    order.check(2)
+
+
+async def test_shutdown_finishes_short_work_and_gives_long_work_back_uncharged():
+    app, attempts = App("memory://", group="g", grace="1s"), []
+
+    @app.handler("in")
+    async def handle(seconds: float, ctx: Context):
+        attempts.append((seconds, ctx.attempt))
+        await asyncio.sleep(seconds)
+
+    async with Harness(app) as harness:
+        harness.put("in", 60)
+        harness.put("in", 0.5)
+        await harness.advance(0.1)
+        began = now()
+        await harness.restart()
+        assert now() - began < 1.5
+        await harness.idle()
+        assert sorted(attempts) == [(0.5, 1), (60, 1), (60, 1)]
+        assert not harness.deferred + harness.parked
+
+
+@pytest.mark.parametrize(("on_expired", "where"), [("park", "parked"), ("drop", "dropped")])
+async def test_a_message_that_cannot_finish_in_time_expires(app, on_expired, where):
+    @app.handler("in", deadline="10s", on_expired=on_expired)
+    async def handle(body: str):
+        await asyncio.sleep(3)
+
+    async with Harness(app) as harness:
+        await harness.send("in", "fresh")
+        await harness.advance(1)
+        await harness.send("in", "too close", age=8)
+        await harness.send("in", "in time", age=6)
+        assert bodies(harness.handled) == [b"fresh", b"in time"]
+        assert reasons(getattr(harness, where)) == ["expired"]
+
+
+async def test_a_deadline_is_read_in_any_common_spelling(app):
+    @app.handler("in", deadline="header:by")
+    async def handle(body: str): ...
+
+    async with Harness(app) as harness:
+        for body, offset in [("past", -60), ("future", 60)]:
+            moment = harness.engine.clock.wall() + offset
+            text = datetime.fromtimestamp(moment, UTC).isoformat()
+            for by in (moment, int(moment * 1000), text, text.replace("T", " ").removesuffix("+00:00")):
+                await harness.send("in", body, headers={"by": by})
+        await harness.send("in", "future")
+        await harness.send("in", "nonsense", headers={"by": "soon"})
+        assert bodies(harness.handled) == [b"future"] * 5
+        assert reasons(harness.parked) == ["expired"] * 4 + ["invalid"]

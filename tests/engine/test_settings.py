@@ -1,0 +1,66 @@
+"""The three layers of settings, and their errors."""
+
+import pytest
+
+from tidegate import App, ConfigError
+from tidegate.testing import Harness
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "tidegate.toml"
+
+
+@pytest.fixture
+def app():
+    app = App("memory://", group="code", grace=1)
+
+    @app.handler("Pay.EU", priority="urgent", timeout="9s", max_concurrency=7, uses=app.dependency("psp"))
+    async def pay(body: bytes): ...
+
+    return app
+
+
+async def test_the_file_wins_over_code_and_the_environment_over_both(app, file, monkeypatch):
+    text = 'Group = "file"\ngrace = "2 s"\n[sources."Pay.EU"]\npriority = "High"\ntimeout = 4\n'
+    file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    monkeypatch.setenv("TIDEGATE_GROUP", " env\r")
+    monkeypatch.setenv("TIDEGATE_SOURCES__PAY_EU__TIMEOUT", "3s")
+    monkeypatch.setenv("TIDEGATE_DEPENDENCIES__PSP__RATE", "120/min")
+    monkeypatch.setenv("TIDEGATE_SERVICE_HOST", "set by Kubernetes")
+    async with Harness(app) as harness:
+        (route,) = harness.engine.routes
+        assert (route.settings.priority, route.settings.timeout, route.own.limit) == ("high", 3, 7)
+        assert (app.settings.group, app.settings.grace, route.bulkheads[0].settings.rate) == ("env", 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("grase = 1", "tidegate.toml: unknown setting 'grase' .did you mean 'grace'"),
+        ('[sources."Pay.EU"]\npriorty = "high"', "unknown setting 'priorty'"),
+        ('[sources."Pay.UE"]\npriority = "high"', "matches nothing.*did you mean 'Pay.EU'"),
+        ("[dependencies.pps]\nrate = 1", "matches nothing"),
+        ("[tenants.acme]\nweight = 0", "tenants.acme.weight"),
+        ('[policy.bad]\nurgent = "run"', "A level is one of"),
+        ("[signals.loop_lag]\nelevatd = 1", "elevatd"),
+        ('metrics = "here"', "HOST:PORT"),
+        ('broker = "amqp://u:hunter2@h', "not valid TOML"),
+        ('broker = ["amqp://u:hunter2@h"]', "broker"),
+        ('brokr = "amqp://u:hunter2@h"', "brokr"),
+    ],
+)
+def test_a_mistake_is_named_and_no_value_is_shown(app, file, text, message):
+    file.write_text(text)
+    with pytest.raises(ConfigError, match=message) as error:
+        app.check()
+    assert "hunter2" not in str(error.value)
+
+
+def test_a_mistyped_variable_or_a_missing_file_is_named(app, file, monkeypatch):
+    with pytest.raises(ConfigError, match=r"Cannot read absent\.toml"):
+        app.configure("absent.toml")
+    monkeypatch.setenv("TIDEGATE_BROKR", "memory://")
+    with pytest.raises(ConfigError, match="TIDEGATE_BROKR: unknown setting"):
+        app.configure()
