@@ -115,7 +115,7 @@ class KafkaAssignment:
     def settle(self, message: Any) -> None:
         message._progress.settled.append(message._at)
         intake = self.intake
-        intake.held -= 1
+        intake.held -= message._weight
         if intake.starved:
             intake.schedule()
 
@@ -143,7 +143,7 @@ class KafkaAssignment:
     def set_aside(self, lane: bytes, messages: Sequence[Any], ahead: Sequence[Any] = ()) -> bool:
         if self._ended or not self._lanes.add(lane, messages):
             return False
-        self.intake.held -= len(messages)
+        self.intake.held -= sum([message._weight for message in messages])
         if self.intake.starved:
             self.intake.schedule()
         return True

@@ -8,6 +8,7 @@ from tidegate.message import Message
 from tidegate.reasons import Reason
 from tidegate_kafka.cluster import EARLIEST, LATEST
 from tidegate_kafka.member import Member
+from tidegate_kafka.message import KafkaMessage
 from tidegate_kafka.protocol import READ_UNCOMMITTED, KafkaError
 from tidegate_kafka.reader import Reader
 from tidegate_kafka.records import RESPONSE_BYTES
@@ -75,9 +76,10 @@ class Intake:
             self._scheduled = True
             asyncio.get_running_loop().call_soon(self._deliver)
 
-    def deliver(self, messages: list[Message], lane: bytes | None = None) -> None:
-        self.held += len(messages)
-        self._sink.deliver(messages, lane)
+    def recalled(self, messages: list[KafkaMessage], lane: bytes) -> None:
+        for message in messages:
+            message._weight = 0
+        self._sink.deliver(list(messages), lane)
 
     def vanished(self, count: int) -> None:
         if count:
@@ -135,4 +137,5 @@ class Intake:
                 ready[reader] = ready.pop(reader)
         if messages:
             self.schedule()
-            self.deliver(messages)
+            self.held += len(messages)
+            self._sink.deliver(messages)

@@ -184,7 +184,7 @@ class Lanes:
                 self._intake.vanished(len(gone))
             try:
                 if records or not self.counts[lane]:
-                    self._intake.deliver(list(progress.messages(records)), lane)
+                    self._intake.recalled(progress.messages(records), lane)
             finally:
                 if not self.counts[lane]:
                     del self.counts[lane], self._offsets[lane]

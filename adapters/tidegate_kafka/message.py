@@ -21,12 +21,14 @@ _TIMESTAMP_FORM = re.compile(rb"-?\d{1,19}")
 class KafkaMessage(Message):
     """`source`, `partition`, `offset` and `timestamp` are those of the first record, even in a copy."""
 
-    __slots__ = ("_at", "_milliseconds", "_progress")
+    __slots__ = ("_at", "_milliseconds", "_progress", "_weight")
 
     _progress: "Progress"
     _at: int
     """The offset in the partition that it was read from, which for a copy is a side topic's."""
     _milliseconds: int | None
+    _weight: int
+    """What it takes of the read-ahead: 1, or 0 if it was recalled."""
 
     @property
     def source(self) -> str:
@@ -68,6 +70,7 @@ class Copy(KafkaMessage):
         self.headers = _foreign(record.headers)
         self.history = None if history == NO_HISTORY else history
         self._at = record.offset
+        self._weight = 1
         self._milliseconds = int(timestamp[0]) if timestamp else record.timestamp
         self._first = partition, record.offset
         if origin:
@@ -88,6 +91,7 @@ def wrap(records: Iterable[Record], progress: "Progress") -> list[KafkaMessage]:
         message.history = None
         message._progress = progress
         message._at = record.offset
+        message._weight = 1
         message._milliseconds = record.timestamp
         messages.append(message)
     return messages

@@ -63,3 +63,16 @@ async def test_a_delayed_copy_can_be_set_aside(rig):
     await sink.received(3)
     assert [(each.id, each.history) for each in sink.recalled[b"lane"]] == [(original.id, FAILED)]
     assert bodies(sink.messages) == [b"body"] * 3
+
+
+async def test_recalled_messages_take_none_of_the_read_ahead(rig):
+    source = await rig.source()
+    await rig.produce(source, numbered(5))
+    sink = await start(rig, source, read_ahead=2)
+    first = await sink.received(2)
+    assert sink.assignment.set_aside(b"lane", first)
+    fresh = (await sink.received(4))[2:]
+    sink.assignment.recall(b"lane", 2)
+    await sink.received(6)
+    sink.settle(fresh[0])
+    await sink.saw(b"4")
