@@ -1,0 +1,1 @@
+"""Real workers on real brokers, under faults. docs/guarantees.md says what is checked."""

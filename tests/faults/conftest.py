@@ -1,0 +1,56 @@
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.brokers import BrokerFailed, BrokerUnavailable
+
+from .scenario import broker_of, play
+
+# As many as keep two cores busy.
+_AT_ONCE = 7
+
+
+class Company:
+    """Plays the selected scenarios ahead of their tests. One that is marked `soak` plays alone."""
+
+    def __init__(self, request):
+        self._request = request
+        self._threads = ThreadPoolExecutor(_AT_ONCE)
+        self._playing = {}
+        for item in request.session.items:
+            if hasattr(getattr(item, "function", None), "scenario") and not item.get_closest_marker("soak"):
+                # Its own test meets the same problem, and reports it.
+                with contextlib.suppress(BrokerFailed, BrokerUnavailable):
+                    self._playing[item] = self._threads.submit(self._play, item, self._url(item))
+
+    def wait_for(self, item):
+        if item in self._playing:
+            if error := self._playing.pop(item).exception():
+                raise error
+        else:
+            self._play(item, self._url(item))
+
+    def close(self):
+        self._threads.shutdown(cancel_futures=True)
+
+    def _url(self, item):
+        if item.function.own_broker is not None:
+            return None
+        return self._request.getfixturevalue(f"{broker_of(item.callspec.params['kind'])}_url")
+
+    @staticmethod
+    def _play(item, url):
+        asyncio.run(play(item, url))
+
+
+@pytest.fixture(scope="package")
+def company(request):
+    with contextlib.closing(Company(request)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def case():
+    """For a scenario without `cases`."""

@@ -1,0 +1,22 @@
+from random import Random
+
+from . import faults
+from .scenario import REAL, ordered_or_not, scenario
+from .storm import PLAN, storm
+
+
+@scenario(*REAL, own_broker={})
+async def test_the_guarantees_hold_through_faults_of_the_broker(stage):
+    await stage.open(**PLAN)
+    await stage.start()
+    await storm(stage, Random(1), faults.on_broker(stage), wave=1000)
+
+
+@ordered_or_not
+@scenario(*REAL)
+async def test_the_guarantees_hold_through_faults_of_the_workers(stage, ordered):
+    random = Random(f"{stage.rig.kind} {ordered}")
+    await stage.open(ordered=ordered, proxied=True, **PLAN)
+    await stage.start(wait=False)
+    await stage.start()
+    await storm(stage, random, random.sample(faults.ON_WORKERS, len(faults.ON_WORKERS)), wave=600)
