@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from tidegate.broker import Replay
@@ -39,7 +39,7 @@ class RabbitAssignment:
         self.intake = Intake(epoch, size)
         self._epoch, self._kind = epoch, kind
         self._lanes = Lanes(epoch, self.intake, kind)
-        self.lanes = self._lanes.counts
+        self.lanes: Mapping[bytes, int] = self._lanes.counts
         self._over = False
         self._empty_until: dict[int, float] = {}
         self._arrivals: dict[Feed, int] = {}
@@ -131,7 +131,7 @@ class RabbitAssignment:
                     await asyncio.wait_for(progress.save(running=False), _STEP_TIMEOUT)
             await epoch.give_back(_STEP_TIMEOUT)
         finally:
-            self.lanes.clear()
+            self._lanes.counts.clear()
 
     def _held(self, message: Message) -> RabbitMessage:
         assert isinstance(message, RabbitMessage)

@@ -174,7 +174,7 @@ class _StreamProgress(Progress):
 async def resume(epoch: Epoch, feed: Feed, kind: Kind, replay: Replay) -> Progress:
     """From the checkpoint, or else with the range as it is now."""
     stored: Any = epoch.state.values.get(_KEY)
-    if not _valid(stored):
+    if not is_checkpoint(stored):
         offsets = await measure(epoch.link, feed.queue, kind, replay)
         stored = {"queue": feed.queue, "next": offsets.start, "stop": offsets.stop, "open": []}
     if stored["queue"] != feed.queue:
@@ -184,7 +184,7 @@ async def resume(epoch: Epoch, feed: Feed, kind: Kind, replay: Replay) -> Progre
     return progress
 
 
-def _valid(stored: object) -> bool:
+def is_checkpoint(stored: object) -> bool:
     return (
         isinstance(stored, dict)
         and isinstance(stored.get("queue"), str)
