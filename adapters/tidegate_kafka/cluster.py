@@ -30,6 +30,7 @@ class Topic(NamedTuple):
     id: str
     leaders: dict[int, int]
     """The node that leads each partition, or -1."""
+    replicas: int
     internal: bool
 
 
@@ -51,7 +52,7 @@ class Cluster:
         self.release = self._connections.release
         self._servers = servers
         self._informant = servers[0]
-        self._nodes: dict[int, Address] = {}
+        self.nodes: dict[int, Address] = {}
         self._controller = -1
         self._coordinators: dict[str, Address] = {}
         self._doubted = asyncio.Event()
@@ -74,8 +75,8 @@ class Cluster:
         """Look up these topics, or all, without creating any. Returns those that exist."""
         reply = await self._metadata(names)
         nodes = {node: (host, port) for node, host, port, _ in reply.brokers}
-        changed = nodes != self._nodes or self.fault is not None
-        self._nodes, self._controller, self.fault = nodes, reply.controller_id, None
+        changed = nodes != self.nodes or self.fault is not None
+        self.nodes, self._controller, self.fault = nodes, reply.controller_id, None
         if names is None:
             kept = {name for _, name, *_ in reply.topics} | self.watched.keys()
             self.topics = {name: topic for name, topic in self.topics.items() if name in kept}
@@ -83,7 +84,9 @@ class Cluster:
             before = self.topics.get(name), self.errors.get(name)
             if partitions:
                 leaders = {number: leader for _, number, leader, *_ in partitions}
-                self.topics[name] = Topic(f"{high % 2**64:016x}{low % 2**64:016x}", leaders, internal)
+                replicas = min(len(replicas) for _, _, _, _, replicas, *_ in partitions)
+                topic_id = f"{high % 2**64:016x}{low % 2**64:016x}"
+                self.topics[name] = Topic(topic_id, leaders, replicas, internal)
                 self.errors.pop(name, None)
             else:
                 self.topics.pop(name, None)
@@ -105,7 +108,7 @@ class Cluster:
 
     def find_leader(self, partition: Partition) -> Address | None:
         topic = self.topics.get(partition.topic)
-        return None if topic is None else self._nodes.get(topic.leaders.get(partition.number, -1))
+        return None if topic is None else self.nodes.get(topic.leaders.get(partition.number, -1))
 
     def leader(self, partition: Partition) -> Address:
         if (address := self.find_leader(partition)) is None:
@@ -114,7 +117,7 @@ class Cluster:
         return address
 
     async def ask_controller(self, request: Any) -> Any:
-        return await self.send(self._nodes.get(self._controller, self._informant), "admin", request)
+        return await self.send(self.nodes.get(self._controller, self._informant), "admin", request)
 
     async def ask_coordinator(
         self, group: str, channel: Channel, request: Any, timeout: float | None = None
@@ -177,7 +180,7 @@ class Cluster:
         # Keep to one node, since nodes learn of a change at different moments.
         failures = []
         timeout = min(_METADATA_TIMEOUT, self.options.request_timeout)
-        for address in dict.fromkeys([self._informant, *self._nodes.values(), *self._servers]):
+        for address in dict.fromkeys([self._informant, *self.nodes.values(), *self._servers]):
             try:
                 reply = await self.send(address, "control", MetadataRequest(names), timeout)
             except KafkaError as error:

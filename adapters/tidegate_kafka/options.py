@@ -80,6 +80,8 @@ class Options(BaseModel):
     compression_type: Annotated[Literal["gzip", "snappy", "lz4", "zstd"] | None, _LOWER] = None
 
     client_id: str = "tidegate"
+    # Under the four minutes after which some load balancers drop a connection without a word.
+    connections_max_idle_ms: int = Field(180_000, ge=1000)
     security_protocol: Annotated[Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] | None, _UPPER] = (
         None
     )
@@ -111,6 +113,7 @@ class Options(BaseModel):
             **{name: value for name, value in self if name.startswith("sasl_")},
             "sasl_plain_password": None if password is None else password.get_secret_value(),
             "client_id": self.client_id,
+            "max_idle_ms": self.connections_max_idle_ms,
             "security_protocol": self._protocol(),
             "ssl_context": context,
         }

@@ -13,7 +13,7 @@ from tidegate_kafka import topics
 from tidegate_kafka.assignment import KafkaAssignment, Share
 from tidegate_kafka.group import Seat
 from tidegate_kafka.member import Member
-from tidegate_kafka.protocol import KafkaError, Partition
+from tidegate_kafka.protocol import NO_LEADER, KafkaError, Partition
 from tidegate_kafka.tasks import Tasks, log, wait
 from tidegate_kafka.topology import Topology
 
@@ -158,7 +158,7 @@ class KafkaSubscription:
                 return
             await assignment.load()
         except KafkaError as error:
-            self._load_fault = None if error.passing else str(error)
+            self._load_fault = None if error.passing and error.code != NO_LEADER else str(error)
             self._review()
             raise
         except BrokerError:

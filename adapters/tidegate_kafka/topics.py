@@ -16,6 +16,7 @@ _TOPIC_RESOURCE = 2
 _NAME = re.compile(r"[A-Za-z0-9._-]+")
 _LONGEST_NAME = 249
 _BROKER_DEFAULT = -1
+_USUAL_REPLICAS = 3
 _MIB = 1 << 20
 # Tidegate's own headers: two texts of 500 bytes, a topic name, and a dozen numbers.
 _HEADERS_BYTES = 4096
@@ -124,15 +125,10 @@ async def examine(cluster: Cluster, specs: Sequence[Spec]) -> list[Destination]:
 
 
 async def ensure(cluster: Cluster, specs: Sequence[Spec], source: str | None = None) -> None:
-    """Create those that are missing, big enough for copies from `source`. Raise if one is unsafe."""
+    """Create those that are missing, fit for copies from `source`. Raise if one is unsafe."""
     found = await examine(cluster, specs)
     if missing := [spec for spec, each in zip(specs, found, strict=True) if each.status == "missing"]:
-        room = {}
-        if source is not None:
-            limit = (await _settings(cluster, [source])).get(source, {}).get("max.message.bytes", _MIB)
-            # Twice, because the producer's codec may have packed a record better than ours does.
-            room = {"max.message.bytes": str(min(2 * max(int(limit), _MIB) + _HEADERS_BYTES, 2**31 - 1))}
-        await _create(cluster, missing, room)
+        await _create(cluster, missing, source)
         found = await cluster.persist(lambda: _examine_created(cluster, specs), ())
     if unsafe := [each for each in found if each.status != "ok"]:
         raise UnsafeError(unsafe)
@@ -154,10 +150,21 @@ async def _examine_created(cluster: Cluster, specs: Sequence[Spec]) -> list[Dest
     return found
 
 
-async def _create(cluster: Cluster, specs: Sequence[Spec], extra: Mapping[str, str]) -> None:
-    replicas = cluster.options.replication_factor or _BROKER_DEFAULT
+async def _create(cluster: Cluster, specs: Sequence[Spec], source: str | None) -> None:
+    # A broker's own default is one replica, which would make a copy less safe than its original.
+    replicas, inherited = min(len(cluster.nodes), _USUAL_REPLICAS), {}
+    if source is not None:
+        replicas = cluster.topic(source).replicas
+        settings = (await _settings(cluster, [source]))[source]
+        # Twice, because the producer's codec may have packed a record better than ours does.
+        largest = 2 * max(int(settings.get("max.message.bytes", 0)), _MIB) + _HEADERS_BYTES
+        in_sync = min(
+            int(settings.get("min.insync.replicas", 1)), cluster.options.replication_factor or replicas
+        )
+        inherited = {"max.message.bytes": str(min(largest, 2**31 - 1)), "min.insync.replicas": str(in_sync)}
+    replicas = cluster.options.replication_factor or replicas
     rows: list[tuple[object, ...]] = [
-        (name, partitions or _BROKER_DEFAULT, replicas, [], list({**required, **tuning, **extra}.items()))
+        (name, partitions or _BROKER_DEFAULT, replicas, [], list({**required, **tuning, **inherited}.items()))
         for name, partitions, required, tuning in specs
     ]
     reply = await cluster.ask_controller(CreateTopicsRequest(rows, _timeout_ms(cluster), False))
@@ -168,7 +175,7 @@ async def _create(cluster: Cluster, specs: Sequence[Spec], extra: Mapping[str, s
 
 
 async def _settings(cluster: Cluster, names: Iterable[str]) -> dict[str, dict[str, str]]:
-    keys = [*_KEEP, "max.message.bytes"]
+    keys = [*_KEEP, "max.message.bytes", "min.insync.replicas"]
     if not (resources := [(_TOPIC_RESOURCE, name, keys) for name in names]):
         return {}
 

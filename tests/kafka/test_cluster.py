@@ -29,7 +29,6 @@ def nodes():
                 "node.id": number,
                 "controller.quorum.voters": voters,
                 "offsets.topic.replication.factor": 3,
-                "default.replication.factor": 3,
                 "min.insync.replicas": 2,
                 "broker.session.timeout.ms": 4000,
                 "broker.heartbeat.interval.ms": 500,

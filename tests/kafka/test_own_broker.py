@@ -124,10 +124,10 @@ async def test_a_paused_or_full_worker_outlasts_its_session(rig):
     for read_ahead in 0, 1:
         source = await rig.source()
         await rig.produce(source, numbered(3))
-        sinks.append(await start(rig, source, "session_timeout=2s", read_ahead=read_ahead))
+        sinks.append(await start(rig, source, "session_timeout=3s", read_ahead=read_ahead))
     first = await sinks[1].owning()
     since = time.monotonic()
-    await eventually(lambda: first.lease > since + 2 * 2)
+    await eventually(lambda: first.lease > since + 2 * 3)
     for sink in sinks:
         sink.subscription.resize(10)
         assert bodies(await sink.received(3)) == numbered(3)
@@ -166,6 +166,6 @@ async def test_a_broker_crash_is_reported_and_outlived(rig, server):
     await sink.saw(b"after")
     assert await heard == ("order", b"after")
     await listener.aclose()
+    await sink.until(lambda: sink.assignment.lease > time.monotonic() + 7, "a fresh lease")
     await commits_reach(rig, source, 1)
     assert (sink.bodies, sink.revocations) == ([b"0", b"1", b"after"], [])
-    assert sink.assignment.lease > time.monotonic()

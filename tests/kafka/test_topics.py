@@ -135,8 +135,9 @@ async def test_publishing_creates_no_topic_and_picks_the_usual_partition(rig):
 
 async def test_a_replay_that_cannot_be_read_says_why(rig):
     source = await rig.source()
-    await rig.produce(source, numbered(2))
     broker = await rig.connect()
+    for body in numbered(2):
+        await broker.publish(source, body, None, [])
     for replay, cause in [
         (Replay("a", offsets={5: range(9)}), "has no partition 5"),
         (Replay("b", queue="backlog"), "not a queue"),
