@@ -18,6 +18,8 @@ class Baseline:
         self.error = min(window.error, 1)
         self.loss = 0.0
         """The share of calls that fail at any load."""
+        self.proven = False
+        """Whether a lower limit has been seen to give no lower latency."""
 
     @property
     def seconds(self) -> float:
@@ -40,10 +42,16 @@ class Baseline:
         usual = self.loss + _HARMLESS_LOSS
         return window.loss > usual + _NOISE * math.sqrt(usual / (window.lost + window.succeeded))
 
+    def lower(self, window: Window) -> None:
+        """Takes in calls that were faster than this. They may have met a queue too, or been lucky."""
+        self.score = min(self.score, window.score + window.error)
+        self.error, self.proven = max(self.error, window.error), False
+
     def learn(self, window: Window) -> None:
         """Takes in calls that met no queue: pooled with what is known if they agree, else in its place."""
         known = self.error**2 + _DRIFT**2
-        weight = 1 if self.compare(window) else known / (known + window.error**2)
+        weight = 1 if self.compare(window) or not self.proven else known / (known + window.error**2)
         self.score += weight * (window.score - self.score)
         self.error = min(math.sqrt(weight) * window.error, 1)
         self.loss = window.loss if self.lossy(window) else (self.loss + window.loss) / 2
+        self.proven = True

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from tidegate.dependencies.calls import TICK, Calls
-from tidegate.dependencies.window import Window, thinned
+from tidegate.dependencies.window import Shape, Window, thinned
 
 T = TypeVar("T")
 Ticks = Generator[None, None, T]
@@ -18,10 +18,11 @@ _SMALL_CHANGE = 0.1
 class Gauge:
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.now = -math.inf
+        self.now = 0.0
         self.latency: float | None = None
         self.span = 0.0
         self._calls = Calls()
+        self._shape = Shape()
         self._tick_began = self._changed = self._settled = -math.inf
 
     def feed(self, calls: Calls, now: float) -> None:
@@ -36,7 +37,7 @@ class Gauge:
         """The load has just changed: calls that end soon say more about the old one."""
         self._changed, self._settled = self.now, self.now + self.span
 
-    def wait(self, done: Callable[[], bool], seconds: float) -> Ticks[None]:
+    def wait(self, seconds: float, done: Callable[[], bool] = lambda: False) -> Ticks[None]:
         deadline = self.now + seconds
         while not done() and self.now < deadline:
             yield
@@ -51,7 +52,7 @@ class Gauge:
             if calls.latencies or calls.timeouts or calls.push_backs or calls.failures:
                 heard = self.now
                 if window or self._has_settled():
-                    window = window or Window(self.limit, self._tick_began)
+                    window = window or Window(self.limit, self._tick_began, self._shape)
                     window.add(calls, self.now)
                     if window.samples:
                         self.latency, self.span = window.mean, window.span
@@ -59,7 +60,9 @@ class Gauge:
                         break
             elif window:
                 window.saturated |= calls.saturated
-        return window or Window(self.limit, self.now)
+        window = window or Window(self.limit, self.now, self._shape)
+        self._shape.learn(window)
+        return window
 
     def _has_settled(self) -> bool:
         starts = thinned(self._calls.starts + self._calls.timeouts[:32], 32)

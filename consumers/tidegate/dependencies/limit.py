@@ -1,130 +1,197 @@
-"""Finds how many calls a dependency can bear at once."""
+"""Finds how many calls a dependency can bear at once.
+
+The limit holds latency a little over its baseline: a short queue proves that the dependency is never idle.
+A backlogged consumer sees no unloaded latency unless it goes looking, so the baseline comes from probes.
+The search is one generator, which each tick advances.
+"""
 
 import math
 
-from tidegate.dependencies.calls import TICK, Calls
-from tidegate.dependencies.window import SLACK, Window, thinned
+from tidegate.dependencies.baseline import Baseline
+from tidegate.dependencies.calls import Calls
+from tidegate.dependencies.gauge import Gauge, Ticks
+from tidegate.dependencies.probe import probe
+from tidegate.dependencies.replicas import Replicas
+from tidegate.dependencies.trial import TARGET, target_at, try_neighbours
+from tidegate.dependencies.window import SLACK, Window
 
 INITIAL = 10
-_TARGET = math.log(1.4)
+"""Gentle on a pool of two, and six doublings from a pool of 500."""
 _DOUBLE = math.log(2)
+_PROBE_DEPTH = 0.77
+"""A probe runs at this share of the estimated capacity: under it even if the estimate is a quarter high."""
+_DEEPEST_CUT = 8
+"""One step divides the limit by at most this, in case the latency turns out not to be ours."""
+_SLID = 0.65
+"""A limit under this share of its peak has given up its whole queue (1/1.4): the baseline is in doubt."""
+_PROBE_EVERY = 10.0
+"""Seconds. A dependency that gets faster behind a queue shows nothing until it is probed."""
+_PROBE_REST = 15
+"""Times a probe's length until the next, so that they cost about 2% of goodput."""
+_TRIAL_EVERY = 5.0
+_HOLD = 2.0
+"""Seconds without growth after lost calls, and while other replicas come back from a probe."""
+_CREEP = 0.03
+"""The first step up after lost calls. Steps double, so five windows restore full speed."""
+_BRIEF = 0.5
+"""Seconds. A jump in latency that can be confirmed this quickly is, since it may be one stall."""
+_PULL = 0.1
+"""Share of the way to the replicas' mean limit, each heartbeat. Latency alone would let shares drift."""
 
 
 class AdaptiveLimit:
     def __init__(self, maximum: int) -> None:
         self.limit = min(INITIAL, maximum)
         self.baseline: float | None = None
+        """Typical latency with no queue, in seconds."""
         self.latency: float | None = None
+        """Recent mean latency, in seconds."""
         self._maximum = maximum
-        self._exact = self._peak = float(self.limit)
-        self._base = math.inf
-        self._usual_loss = 0.0
-        self._window: Window | None = None
-        self._before: Window | None = None
-        self._changed = self._settled = self._hold = self._ticked = -math.inf
-        self._span = 0.0
+        self._gauge = Gauge(self.limit)
+        self._replicas = Replicas()
+        self._wanted = self._peak = self._usual = float(self.limit)
+        self._grew_from = 0.0
+        self._target = TARGET
         self._stride = _DOUBLE
-        self._probe_at = self._probe_began = -math.inf
+        self._hold_until = self._probe_at = self._trial_at = self._saturated_at = -math.inf
+        self._search = self._run()
+        next(self._search)
 
     def update(self, calls: Calls, now: float, wall: float) -> None:
-        began, self._ticked = max(self._ticked, now - 10 * TICK), now
-        if not (calls.latencies or calls.timeouts or calls.push_backs or calls.failures):
-            if self._before and now - self._changed > 2 + 20 * self._span:
-                self._probe_at, self._before = now + 10, None
-                self._set(self._peak, now)
-            return
-        if self._window is None:
-            starts = thinned(calls.starts, 32) + thinned(calls.timeouts, 32)
-            if now - TICK / 2 < self._settled or 2 * sum(s < self._changed for s in starts) > len(starts):
-                return
-            self._window = Window(self.limit, began)
-        window = self._window
-        window.add(calls, now)
-        if window.samples:
-            self.latency = window.mean
-        if window.seconds >= window.span:
-            self._judge(window, now)
+        if calls.saturated:
+            self._saturated_at = now
+        self._gauge.feed(calls, now)
+        next(self._search)
+        self.limit, self.latency = self._gauge.limit, self._gauge.latency
 
     def share(self) -> dict[str, float]:
-        return {}
+        """What other replicas need to know. One that leaves its limit unused takes no part."""
+        if not self._busy:
+            return {}
+        rounds = {"cut": self._replicas.cut, "measured": self._replicas.measured}
+        return rounds if self._wanted >= self._maximum else rounds | {"limit": self._wanted}
 
     def hear(self, peers: list[dict[str, float]]) -> None:
-        pass
+        self._replicas.hear(peers)
+        self._usual += (self._wanted - self._usual) / 3
+        if self._busy and (mean := self._replicas.mean_limit):
+            pull = min(max(mean / self._wanted, 0.5), 2) ** _PULL
+            self._wanted, self._peak = self._bounded(self._wanted * pull), self._peak * pull
 
-    def _judge(self, window: Window, now: float) -> None:
-        ended = window.lost + window.succeeded
-        lossy = window.lost >= 3 and window.loss > self._usual_loss + 0.02 + 2 * math.sqrt(
-            self._usual_loss / ended
-        )
-        over = window.score - self._base
-        if lossy and window.loss > 0.9:
-            self._before, self._hold, self._stride = None, now, 0.2
-            self._peak = self._exact / 2
-            self._set(self._exact / 2, now)
-        elif self._before:
-            if window.error < 0.08 or window.samples > 200:
-                self._conclude(self._before, window, now)
-        elif lossy:
-            self._hold, self._stride = now + max(2, 5 * window.span), 0.03
-            self._lower(window, max(self._exact / 2, min(window.served, window.limit * 0.95)), now)
-        elif self.baseline is None:
-            if window.error < 0.12 or window.samples > 100:
-                self._rebase(window.score)
-                self._raise(window, _DOUBLE, now)
-        elif over + 2 * window.error < -0.1:
-            self._rebase(window.score + window.error)
+    @property
+    def _busy(self) -> bool:
+        return self._gauge.now - self._saturated_at < _HOLD + self._gauge.span
+
+    @property
+    def _called(self) -> bool:
+        return self._replicas.calling and self._busy
+
+    def _run(self) -> Ticks[None]:
+        gauge = self._gauge
+        while (window := (yield from gauge.watch(_first_impression))).hopeless:
+            yield from self._halve(window)
+        base = Baseline(window)
+        while True:
+            yield from self._steer(base, window)
+            self.baseline = base.seconds
+            self._peak = max(self._peak, self._wanted)
+            gauge.set(round(self._wanted))
+            window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
+            if base.over(window) > _DOUBLE and window.span < _BRIEF and not self._grew_from:
+                gauge.unsettle()
+                window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
+
+    def _decisive(self, base: Baseline, window: Window) -> bool:
+        off_target = abs(base.over(window) - self._target) > 2.5 * window.error
+        return off_target or window.error < 0.05 or base.lossy(window) or window.hopeless or self._called
+
+    def _steer(self, base: Baseline, window: Window) -> Ticks[None]:
+        now, over = self._gauge.now, base.over(window)
+        grew_from, self._grew_from = self._grew_from, 0
+        if window.hopeless:
+            yield from self._halve(window)
+        elif base.lossy(window):
+            yield from self._back_off(base, window, grew_from)
+        elif self._called:
+            # Latency has fallen since the first replica cut, and this limit may have grown into the gap.
+            yield from self._probe(base, window, min(self._wanted, self._usual))
+        elif base.compare(window) < 0 and not self._replicas:
+            base.lower(window)
             self._probe_at = now
-            self._set(self._exact, now)
-        elif abs(over - _TARGET) > 2.5 * window.error or window.error < 0.05:
-            if over < _TARGET / 2 and window.limit < self._maximum:
-                self._raise(window, _DOUBLE, now)
-            elif window.saturated and now >= self._probe_at:
-                self._probe(window, self._exact / 2, now)
-            elif over < _TARGET:
-                self._raise(window, (_TARGET - over) / 2, now)
-            else:
-                self._stride = min(self._stride, 0.2)
-                self._lower(window, self._exact * math.exp((_TARGET - over) * 0.7), now)
-
-    def _raise(self, window: Window, step: float, now: float) -> None:
-        if window.saturated and now >= self._hold:
-            step, self._stride = min(step, self._stride), min(2 * self._stride, _DOUBLE)
-            self._set(self._exact * math.exp(step), now)
-            self._peak = max(self._peak, self._exact)
+        elif not window.saturated:
+            if over > _DOUBLE and window.served < 1:
+                base.learn(window)  # One call at a time stands in no queue of ours.
+            elif over > _DOUBLE:
+                yield from self._probe(base, window, window.used * math.exp(self._target - over))
+        elif over < self._target / 2 and window.limit < self._maximum and now >= self._hold_until:
+            self._grew_from, self._wanted = self._wanted, self._bounded(self._wanted * math.exp(self._stride))
+            self._stride = min(2 * self._stride, _DOUBLE)
         else:
-            self._set(self._exact, now)
+            yield from self._keep(base, window, grew_from)
 
-    def _lower(self, window: Window, to: float, now: float) -> None:
-        if to < 0.7 * self._peak or to < 1:
-            self._probe_began = now
-            self._probe(window, max(min(to, self._exact / 2), self._exact / 4), now)
+    def _keep(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
+        """Near capacity: corrects the limit by half its error, or runs the experiment that is due."""
+        gauge, now, room = self._gauge, self._gauge.now, self._target - base.over(window)
+        self._stride = min(self._stride, self._target / 2)
+        fitting = self._wanted * math.exp(min(room, self._stride if now >= self._hold_until else 0))
+        if grew_from and room < 0:
+            fitting = self._wanted = self._peak = max(fitting, grew_from)
+        slid = fitting < _SLID * self._peak and base.compare(window) > 0
+        if slid or (now >= self._probe_at and window.mean > SLACK):
+            yield from self._probe(base, window, fitting)
+        elif now >= self._trial_at and abs(room) < 0.1 and not self._replicas:
+            if better := (yield from try_neighbours(gauge, base, self._target, self._maximum)):
+                self._wanted = self._peak = better.limit
+                self._target = target_at(base, better)
+            self._trial_at = gauge.now + (0 if better else max(_TRIAL_EVERY, 4 * (gauge.now - now)))
         else:
-            self._set(to, now)
+            self._wanted = self._bounded(math.sqrt(self._wanted * fitting))
 
-    def _probe(self, window: Window, to: float, now: float) -> None:
-        self._before = window
-        self._set(math.floor(to), now)
+    def _halve(self, window: Window) -> Ticks[None]:
+        self._wanted = self._peak = self._bounded(window.limit / 2)
+        self._stride = TARGET
+        self._gauge.set(round(self._wanted))
+        # Refusals come back at once, and would take the limit to 1 before a quota's next second.
+        yield from self._gauge.wait(_BRIEF)
 
-    def _conclude(self, before: Window, window: Window, now: float) -> None:
-        fall = before.score - window.score + math.log((1 - window.loss) / max(1 - before.loss, 0.01))
-        known = abs(window.score - self._base) < 0.1 and window.loss < self._usual_loss + 0.02
-        if not known and window.limit > 1 and fall > 0.7 * math.log(before.limit / window.limit):
-            self._probe(window, window.limit / 2, now)
-            return
-        self._before, self._usual_loss = None, window.loss
-        self._rebase((self._base + window.score) / 2 if known else window.score)
-        self._probe_at = now + max(10, 20 * (now - self._changed))
-        self._peak = max(window.limit, before.limit * min(1, math.exp(_TARGET - fall)))
-        self._set(self._peak, now)
+    def _back_off(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
+        """Falls back to as many calls as the dependency did serve at once."""
+        fitting = min(max(window.served, window.used / 2, grew_from), window.used * (1 - _CREEP))
+        fitting = min(fitting, window.used * math.exp(self._target - base.over(window)))
+        if grew_from:
+            self._peak = fitting
+        if fitting < _SLID * self._peak or window.limit == 1:
+            yield from self._probe(base, window, fitting)
+        else:
+            self._wanted = self._bounded(math.floor(fitting))
+        if base.lossy(window):
+            self._hold_until, self._stride = self._gauge.now + max(_HOLD, 5 * window.span), _CREEP
 
-    def _rebase(self, score: float) -> None:
-        self._base, self.baseline = score, max(math.exp(score) - SLACK, 0)
+    def _probe(self, base: Baseline, loaded: Window, fitting: float) -> Ticks[None]:
+        """Finds the baseline. `fitting` is the right limit if the old baseline still holds."""
+        gauge, began = self._gauge, self._gauge.now
+        low = (
+            min(max(fitting, loaded.used / _DEEPEST_CUT), loaded.used) * _PROBE_DEPTH / math.exp(self._target)
+        )
+        unloaded = yield from probe(gauge, base, self._replicas, loaded, low)
+        surprise = unloaded is not None and base.compare(unloaded) != 0
+        if unloaded:
+            base.learn(unloaded)
+            if surprise:
+                self._target, self._trial_at = TARGET, gauge.now
+                fitting = loaded.used * math.exp(min(self._target - base.over(loaded), 0))
+            elif loaded.lost and not base.lossy(loaded) and base.over(loaded) < self._target:
+                fitting = max(fitting, self._peak)  # Calls fail at any load, so the cuts were for nothing.
+            fitting = max(fitting, unloaded.limit)
+        self._wanted = self._peak = self._usual = self._bounded(fitting)
+        if self._replicas:
+            self._hold_until = gauge.now + _HOLD
+        rest = max(_PROBE_EVERY, _PROBE_REST * (gauge.now - began))
+        self._probe_at = gauge.now + (rest / 3 if surprise else rest)
 
-    def _set(self, exact: float, now: float) -> None:
-        if self._window:
-            self._span = self._window.span
-        self._exact = min(max(exact, 1), self._maximum)
-        limit, self._window = round(self._exact), None
-        if abs(limit - self.limit) > 0.1 * self.limit:
-            self._changed, self._settled = now, now + self._span
-        self.limit = limit
+    def _bounded(self, limit: float) -> float:
+        return min(max(limit, 1), self._maximum)
+
+
+def _first_impression(window: Window) -> bool:
+    return window.error < 0.15 or window.samples > 50 or window.hopeless

@@ -9,8 +9,12 @@ SLACK = 0.0005
 """Seconds added to every latency before two are compared, so that microsecond jitter means nothing."""
 _SAMPLE = 256
 """Latencies read from one tick. They give its mean to about 5%, in 15 µs."""
-_LONGEST_SPAN = 8
+_REMEMBERED = 200
+"""Calls behind a `Shape`: enough to hold two of any kind that makes up 1%."""
+_LONGEST_TAIL = 8
 """In mean latencies. One call in ten costing 20 times more needs 5; a lone hung call must not count."""
+_DOUBT = 0.5
+"""Variance of an imagined extra call, so that a few calls that happen to agree prove little."""
 
 T = TypeVar("T")
 
@@ -19,8 +23,25 @@ def thinned(values: list[T], most: int = _SAMPLE) -> list[T]:
     return values[:: len(values) // most + 1]
 
 
+class Shape:
+    """How uneven latencies have been of late. A short window may hold none of the rare, dear calls."""
+
+    def __init__(self) -> None:
+        self.variance = 0.0
+        self.tail = 1.0
+        self._samples = 0
+
+    def learn(self, window: "Window") -> None:
+        if window.samples > 1:
+            self._samples = min(self._samples, _REMEMBERED) + window.samples
+            weight = min(window.samples / self._samples, 0.5)
+            self.variance += weight * (window.variance - self.variance)
+            self.tail += weight * (window.tail - self.tail)
+
+
 class Window:
-    def __init__(self, limit: int, opened: float) -> None:
+    def __init__(self, limit: int, opened: float, shape: Shape) -> None:
+        self._shape = shape
         self.limit = limit
         self.opened = opened
         self.seconds = 0.0
@@ -52,27 +73,63 @@ class Window:
         A plain mean lets a few dear calls hide a queue in front of all the others. A median misses a
         queue that only the cache misses stand in.
         """
-        return math.log((self._roots / max(self.samples, 1)) ** 2 + SLACK)
+        return math.log(self._typical + SLACK)
 
     @property
     def error(self) -> float:
-        """The standard error of `score`, padded so that a few calls that happen to agree prove little."""
-        if self.samples < 2:
-            return math.inf
-        typical = (self._roots / self.samples) ** 2
-        variance = 4 * typical * max(self.mean - typical, 0) / (typical + SLACK) ** 2
-        return math.sqrt((variance + 0.5 / self.samples) / (self.samples - 1))
+        """The standard error of `score`."""
+        return self._standard_error(max(self.variance, self._shape.variance))
+
+    @property
+    def variance(self) -> float:
+        """Of the score of one call."""
+        typical = self._typical
+        return 4 * typical * (self.mean - typical) / (typical + SLACK) ** 2
+
+    @property
+    def tail(self) -> float:
+        """The latency of a call found running, over the mean: 1 if all are alike, 2 if exponential."""
+        return min(self._squares * self.samples / self._sum**2, _LONGEST_TAIL) if self._sum else 1
+
+    @property
+    def goodput(self) -> float:
+        """The logarithm of successes a second while the limit is in full use, by Little's law."""
+        return math.log(self.limit * max(1 - self.loss, 0.01) / (self.mean or SLACK))
+
+    @property
+    def goodput_error(self) -> float:
+        return self._standard_error(max(self.tail, self._shape.tail) - 1)
 
     @property
     def span(self) -> float:
         """How long a call that is running now takes in all: the time a new limit needs to show."""
-        return min(self._squares / self._sum, _LONGEST_SPAN * self.mean) if self._sum else 0.0
+        return max(self.tail, self._shape.tail) * self.mean
 
     @property
     def loss(self) -> float:
+        """The share of calls that timed out, were pushed back or failed."""
         return self.lost / (self.lost + self.succeeded) if self.lost else 0.0
 
     @property
     def served(self) -> float:
-        """How many successful calls ran at once, by Little's law."""
+        """How many successful calls ran at once."""
         return self.succeeded * self.mean / self.seconds if self.seconds else 0.0
+
+    @property
+    def used(self) -> float:
+        """The part of the limit that was in use. Arrivals that come at random peak at twice their mean."""
+        return self.limit if self.saturated else min(self.limit, 2 * self.served + 1)
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether next to nothing succeeded: an outage, from which no latency can be learnt."""
+        return self.lost >= 3 and self.loss > 0.9
+
+    @property
+    def _typical(self) -> float:
+        return (self._roots / self.samples) ** 2 if self.samples else 0.0
+
+    def _standard_error(self, variance: float) -> float:
+        if self.samples < 2:
+            return math.inf
+        return math.sqrt((max(variance, 0) + _DOUBT / self.samples) / (self.samples - 1))
