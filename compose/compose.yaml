@@ -1,7 +1,8 @@
-# Kafka, RabbitMQ, Prometheus and an example worker, for trying Tidegate on one machine:
+# Kafka, RabbitMQ, Prometheus, Grafana and an example worker, for trying Tidegate on one machine:
 #
 #   docker compose -f compose/compose.yaml up --build
 #
+# The dashboard is at http://127.0.0.1:3000. Every port is published on loopback only.
 # The worker reads Kafka. To have it read RabbitMQ, set WORKER_BROKER=amqp://guest:guest@rabbitmq:5672/
 name: tidegate
 
@@ -71,3 +72,23 @@ services:
       - 127.0.0.1:9090:9090
     volumes:
       - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./alerts.yml:/etc/prometheus/alerts.yml:ro
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    ports:
+      - 127.0.0.1:3000:3000
+    environment:
+      # Anyone on this machine may look. There is no account, so nobody can change anything.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/tidegate.json
+    volumes:
+      - ./grafana/datasources.yml:/etc/grafana/provisioning/datasources/tidegate.yml:ro
+      - ./grafana/dashboards.yml:/etc/grafana/provisioning/dashboards/tidegate.yml:ro
+      - ./grafana/tidegate.json:/etc/grafana/dashboards/tidegate.json:ro
+    depends_on:
+      - prometheus
