@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from opentelemetry import context, propagate, trace
@@ -27,8 +28,6 @@ _ASKED_FOR = (
     (Refused, Reason.REFUSED),
     (Overloaded, Reason.OVERLOADED),
 )
-
-_tracer = trace.get_tracer("tidegate")
 
 
 def processing(broker: Broker, group: str) -> Middleware:
@@ -77,9 +76,14 @@ async def send(
         )
 
 
+@lru_cache(maxsize=1)
+def _tracer(provider: trace.TracerProvider) -> trace.Tracer:
+    return provider.get_tracer("tidegate")
+
+
 @contextmanager
 def _span(name: str, kind: SpanKind, attributes: dict[str, Any], links: list[Link]) -> Iterator[None]:
-    with _tracer.start_as_current_span(
+    with _tracer(trace.get_tracer_provider()).start_as_current_span(
         name,
         kind=kind,
         attributes=attributes,

@@ -27,10 +27,6 @@ def publish(
     return send(broker, target, body, key, headers)
 
 
-def trace_headers(headers: list[tuple[str, bytes]]) -> list[tuple[str, bytes]]:
-    return headers
-
-
 def _configured() -> bool:
     trace = sys.modules.get("opentelemetry.trace")
     return trace is not None and not isinstance(

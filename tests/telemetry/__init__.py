@@ -1,0 +1,1 @@
+"""Status, metrics, probes, spans, and the files in compose/."""
