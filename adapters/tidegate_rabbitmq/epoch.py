@@ -95,7 +95,7 @@ class Epoch:
             else:
                 ready(feed, messages)
             if feed.waiting or feed.screening:
-                self._bound(feed)
+                self._bound(feed, len(messages[-1].body) if messages else 0)
 
         return arrived
 
@@ -174,14 +174,14 @@ class Epoch:
         for message in messages:
             message.feed.release(message)
 
-    def _bound(self, feed: Feed) -> None:
+    def _bound(self, feed: Feed, latest: int) -> None:
         """The broker sends a whole window, however much the messages have grown since it was chosen.
 
         When that is too much, the rest is dropped unread, and comes again in the next epoch.
         """
         allowed = self.most_room + _SLACK_BYTES
         count = len(feed.waiting) + len(feed.screening)
-        if count > 1 and count * feed.size > allowed:
+        if count > 1 and count * max(feed.size, latest) > allowed:
             sizes = [len(message.body) for some in (feed.waiting, feed.screening) for message in some]
             if sum(sizes) > allowed + max(sizes):
                 log.warning("Messages in %r outgrew their prefetch, so it starts again", feed.queue)

@@ -125,12 +125,12 @@ class Feed:
     async def stop(self) -> None:
         """Stop arrivals where that is safe, and send the acks."""
         self._window = 0
-        self._changing = True
         self.on_acks = ignore
         self._unschedule()
         if self._change:
             await asyncio.wait([self._change])
             self._unschedule()
+        self._changing = False
         if self.prefetch and (await self._fill(_FILL_TIME * 2) or not self._ordered):
             await self._cancel()
         self._send_acks()

@@ -18,7 +18,8 @@ STATE_BYTES = 8 << 20
 
 _QUORUM = {"x-queue-type": "quorum"}
 _KEEPS_ALL = {**_QUORUM, "x-delivery-limit": -1}
-_STREAM = {"x-queue-type": "stream", "x-stream-max-segment-size-bytes": 1 << 20}
+# A stream can only be read on a node that has a replica, so ask for one on every node.
+_STREAM = {"x-queue-type": "stream", "x-initial-cluster-size": 9, "x-stream-max-segment-size-bytes": 1 << 20}
 
 
 class Queue(NamedTuple):

@@ -1,0 +1,78 @@
+"""The prefetch, which is all that keeps a pushing broker in bounds."""
+
+from tests.contract.support import Worker, bodies, firsts, holding, numbered, quiet, successor
+from tidegate.broker import Source
+
+from .support import on_both, on_classic
+
+MEGABYTE = 1 << 20
+
+
+class Capped(Worker):
+    """Has room for 4 MiB of unsettled bodies."""
+
+    def room_bytes(self):
+        return max(4 * MEGABYTE - sum(len(message.body) for message in self.held), 0)
+
+
+def large(count):
+    return [body.ljust(MEGABYTE) for body in numbered(count)]
+
+
+@on_classic
+async def test_large_messages_stay_on_the_broker(rig):
+    source = await rig.source()
+    await rig.produce(source, large(30))
+    worker = await Capped.start(rig, source)
+    await worker.received(4)
+    await quiet()
+    assert len(worker.messages) == 4
+    assert await rig.unsettled(source) >= 30 - 16
+
+
+@on_both
+async def test_messages_that_outgrow_their_window_come_again_in_order(rig):
+    source = Source(await rig.source(), ordered=True)
+    await rig.produce(source.name, numbered(100))
+    worker = await Capped.start(rig, source)
+    worker.settle(*await worker.received(100))
+    await rig.produce(source.name, large(40))
+    await worker.until(lambda: worker.revocations, "a new epoch")
+
+    def finished():
+        if worker.assignment:
+            worker.settle(*worker.held)
+            done.extend(bodies(worker.held))
+            worker.held = []
+            worker.subscription.refill()
+        return len(set(done)) == 40
+
+    done = []
+    await worker.until(finished, "the large messages")
+    assert [body.strip() for body in firsts(done)] == numbered(40)
+
+
+@on_both
+async def test_a_paused_worker_leaves_an_unordered_queue_to_the_others(rig):
+    paused, _ = await holding(rig, [b"first"], settle=True)
+    paused.subscription.resize(0)
+
+    async def cancelled():
+        async with rig.connection.channel() as channel:
+            return not (
+                await channel.declare_queue(paused.source, passive=True)
+            ).declaration_result.consumer_count
+
+    await paused.until(cancelled, "the consumer to go")
+    await rig.produce(paused.source, numbered(20))
+    assert bodies(await (await successor(paused)).received(20)) == numbered(20)
+
+
+@on_classic
+async def test_stuck_messages_do_not_keep_a_slightly_larger_read_ahead_from_filling(rig):
+    source = await rig.source()
+    await rig.produce(source, numbered(20))
+    worker = await Worker.start(rig, source, read_ahead=10)
+    await worker.received(10)
+    worker.subscription.resize(12)
+    assert bodies(await worker.received(12)) == numbered(12)

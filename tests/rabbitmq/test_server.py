@@ -1,0 +1,176 @@
+"""What takes a broker of our own: TLS, users, alarms and crashes."""
+
+import asyncio
+import json
+import logging
+import ssl
+import subprocess
+
+import aio_pika
+import pytest
+
+from tests.brokers import NativeRabbitMQ
+from tests.brokers.ports import HOST, free_port
+from tests.contract.support import FAILED, REJECTED, Worker, bodies, firsts, holding, numbered, parked, quiet
+from tests.contract.test_broadcast import READY, listening
+from tests.contract.test_lanes import keyed
+from tests.rigs import eventually
+from tests.rigs.fixtures import open_rig
+from tidegate.broker import Source
+from tidegate.errors import BrokerError
+from tidegate.reasons import Reason
+from tidegate_rabbitmq import RabbitMQ
+
+from .support import side, worker_at
+
+pytestmark = pytest.mark.rabbitmq
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")
+    certificate, key, tls_port = folder / "cert.pem", folder / "key.pem", free_port()
+    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:{HOST}"
+    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True)
+    rights = [("guest", "/", ".*"), ("guest", "billing", ".*"), ("worker", "billing", "^$")]
+    definitions = {
+        "vhosts": [{"name": "/"}, {"name": "billing"}],
+        "users": [
+            {"name": name, "password": password, "tags": []}
+            for name, password in (("guest", "guest"), ("worker", "hunter2"))
+        ],
+        "permissions": [
+            {"user": user, "vhost": vhost, "configure": configure, "read": ".*", "write": ".*"}
+            for user, vhost, configure in rights
+        ],
+    }
+    (folder / "definitions.json").write_text(json.dumps(definitions))
+    settings = {
+        "load_definitions": folder / "definitions.json",
+        "listeners.ssl.1": f"{HOST}:{tls_port}",
+        "ssl_options.certfile": certificate,
+        "ssl_options.keyfile": key,
+        "ssl_options.verify": "verify_none",
+    }
+    with NativeRabbitMQ(settings) as broker:
+        broker.certificate, broker.tls_url = certificate, f"amqps://guest:guest@{HOST}:{tls_port}/"
+        yield broker
+
+
+@pytest.fixture
+async def own(server):
+    async with open_rig("quorum", server.url) as rig:
+        yield rig
+
+
+async def test_tls_checks_the_certificate(server, own):
+    with pytest.raises(BrokerError, match="certificate verify failed"):
+        await own.broker(server.tls_url).connect(own.group)
+
+    source = await own.source()
+    worker = await worker_at(own, server.tls_url, source, cacertfile=server.certificate)
+    sender = RabbitMQ(server.tls_url, ssl=ssl.create_default_context(cafile=server.certificate))
+    await sender.connect(own.group)
+    await sender.publish(source, bytes(500_000), None, [])
+    await sender.close()
+    assert bodies(await worker.received(1)) == [bytes(500_000)]
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("worker:hunter3@{}/billing", "the user name or password was refused"),
+        ("worker:hunter2@{}/nowhere", "vhost nowhere not found"),
+        ("worker:hunter2@{}/", "access to vhost '/' refused"),
+    ],
+)
+async def test_a_refused_login_is_explained_without_the_password(server, caplog, path, text):
+    caplog.set_level(logging.DEBUG)
+    with pytest.raises(BrokerError, match=text) as raised:
+        await RabbitMQ("amqp://" + path.format(f"{HOST}:{server.port}")).connect("group")
+    assert "hunter" not in str(raised.value) + caplog.text
+
+
+async def test_a_user_who_may_not_declare_needs_only_the_listed_queues(server):
+    async with open_rig("quorum", server.url + "billing") as rig:
+        url = f"amqp://worker:hunter2@{HOST}:{server.port}/billing"
+        source = Source(await rig.source(), ordered=True)
+        with pytest.raises(BrokerError, match="does not exist, and the RabbitMQ user may not declare it"):
+            await worker_at(rig, url, source)
+
+        admin = await Worker.start(rig, source)
+        await admin.owning()
+        await admin.stop()
+        worker = await worker_at(rig, url, source)
+        await worker.until(lambda: ".lock" in worker.troubles.get(Reason.UNREADABLE, ""), "a report")
+        lock = await rig.source(name=side(rig, source.name, "lock"), arguments={"x-queue-type": "classic"})
+        await rig.produce(source.name, keyed(b"a", 3))
+        rejected, first, second = await worker.received(3)
+        standby = await worker_at(rig, url, source)
+
+        assert {each.status for each in await worker.broker.inspect(source)} == {"ok"}
+        await worker.assignment.park(rejected, REJECTED)
+        assert len(await parked(worker.broker, source.name)) == 1
+        assert worker.assignment.set_aside(b"a", [first])
+        assert not worker.assignment.set_aside(b"b", [second])
+        worker.settle(rejected, second, *await worker.recall(b"a", 1))
+        async with listening(worker.broker) as heard:
+            await worker.broker.broadcast("pause", b"1", keep=True)
+            await eventually(lambda: ("pause", b"1") in heard, "the broadcast")
+        assert standby.assignments == []
+        await worker.stop()
+        await standby.owning()
+        await standby.stop()
+        await rig.delete(lock)
+
+
+async def test_under_an_alarm_copies_wait_while_acks_and_new_workers_go_on(server, own):
+    worker, (failed, *good) = await holding(own, numbered(5), read_ahead=5)
+    await own.produce(worker.source, numbered(50, b"more"))
+    other = await own.source()
+    await own.produce(other, [b"waiting"])
+    await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.000001")
+    try:
+        delay = asyncio.create_task(worker.assignment.delay(failed, FAILED, 0))
+        await worker.until(lambda: Reason.COPY_REFUSED in worker.troubles, "a report")
+        worker.settles = True
+        worker.settle(*good)
+        await worker.received(55)
+        await (await Worker.start(own, Source(other, ordered=True))).saw(b"waiting")
+
+        assert not delay.done()
+    finally:
+        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+    await delay
+    assert (await worker.received(56))[55].history == FAILED
+    await worker.until(lambda: not worker.troubles, "the end of the report")
+
+
+async def test_everything_stored_survives_a_crash_of_the_broker(server, own):
+    worker, messages = await holding(own, keyed(b"a", 6), ordered=True)
+    stale = worker.assignment
+    await stale.remember(messages[0], FAILED)
+    await worker.open_lane(b"a", messages[2:], messages[:2])
+    await worker.until(lambda: own.unsettled(side(own, worker.source, "lane-0")), "the copies")
+    await worker.broker.broadcast("pause", b"1", keep=True)
+    worker.subscription.resize(0)
+    # A quorum queue that is only just declared may not survive.
+    await asyncio.sleep(2)
+
+    await asyncio.to_thread(server.kill)
+    await worker.until(lambda: Reason.DISCONNECTED in worker.troubles, "a report")
+    await asyncio.to_thread(server.start)
+    await own.connection.close()
+    own.connection = await aio_pika.connect(server.url)
+    await worker.until(lambda: len(worker.assignments) > 1 and not worker.troubles, "a new epoch")
+    stale.settle(messages[0])
+    worker.settle(messages[1])
+    await quiet()
+    assert worker.held == []
+
+    worker.subscription.resize(100)
+    again = (await worker.drain())[6:]
+    assert firsts(bodies(again)) == numbered(6, b"a")
+    assert again[0].history == FAILED
+    async with listening(worker.broker) as heard:
+        assert heard == [("pause", b"1"), READY]
