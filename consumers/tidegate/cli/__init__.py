@@ -1,10 +1,18 @@
 """The `tidegate` command. Each command imports what it needs when it runs, so that help comes at once."""
 
+import io
 import sys
 
 import typer
 
+from tidegate.cli.check import check
+from tidegate.cli.orders import level, limit, orders, pause, resume
+from tidegate.cli.output import inert
+from tidegate.cli.parked import parked
+from tidegate.cli.replay import replay
 from tidegate.cli.run import run
+from tidegate.cli.top import top
+from tidegate.cli.why import why
 from tidegate.errors import TidegateError
 
 cli = typer.Typer(
@@ -21,11 +29,16 @@ def _tidegate() -> None:
     """Run Kafka and RabbitMQ handlers as fast as the systems behind them can bear, and no faster."""
 
 
-cli.command()(run)
+for command in run, check, top, why, pause, resume, limit, level, orders, replay:
+    cli.command()(command)
+cli.add_typer(parked, name="parked")
 
 
 def main() -> None:
+    # A message's text must not stop a listing on a terminal that is not UTF-8.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         cli()
     except TidegateError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {inert(str(error))}")

@@ -1,0 +1,107 @@
+"""Parked messages as text and as JSON."""
+
+import base64
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from tidegate.cli.output import as_json, console, counted, inert, say, table
+
+if TYPE_CHECKING:
+    from tidegate.broker import Parked
+
+NONE = "No parked message matches."
+_LISTED = 50
+# A table is laid out in memory, so a long listing is printed as several.
+_PAGE = 1000
+_BODY_SHOWN = 64 << 10
+
+
+async def print_list(found: AsyncIterator["Parked"], limit: int | None) -> None:
+    from tidegate.operations.parked import history_of
+    from tidegate.operations.times import moment_text
+
+    count, most = 0, limit or _LISTED
+    rows: list[tuple[object, ...]] = []
+
+    def flush() -> None:
+        if rows:
+            console().print(table(["ID", "PARKED", "REASON", ">ATTEMPTS", "ERROR"], rows))
+            rows.clear()
+
+    async for each in found:
+        if (count := count + 1) <= most:
+            history = history_of(each)
+            error = inert(history.error.partition("\n")[0], 120)
+            rows.append((each.id, moment_text(each.parked_at), history.reason, history.attempts, error))
+            if len(rows) == _PAGE:
+                flush()
+    flush()
+    if count > most:
+        say(f"The oldest {most} of {count:,}. --limit shows more, and --by counts them.")
+    else:
+        say(f"{counted(count, 'parked message')}." if count else NONE)
+
+
+async def print_json(found: AsyncIterator["Parked"], *, whole: bool) -> int:
+    """One array, written as it is read."""
+    count = 0
+    async for each in found:
+        print(",\n" if count else "[\n", as_json(_fields(each, whole), indent=None), sep="", end="")
+        count += 1
+    print("\n]" if count else "[]")
+    return count
+
+
+async def print_whole(found: AsyncIterator["Parked"]) -> int:
+    from tidegate.operations.times import moment_text
+
+    count = 0
+    async for each in found:
+        if count:
+            say()
+        count += 1
+        for name, value in _fields(each, whole=False).items():
+            if value not in (None, ""):
+                say(f"{name + ':':<12}{moment_text(value) if name in ('parked_at', 'timestamp') else value}")
+        for name, value in each.message.headers:
+            say(f"{'header:':<12}{_text(name)}={_text(value)}")
+        body = each.message.body
+        say(f"{'body:':<12}{'none (a tombstone)' if body is None else counted(len(body), 'byte')}")
+        if body:
+            # The margin keeps a body from passing for the command's own output.
+            for line in body[:_BODY_SHOWN].decode(errors="backslashreplace").removesuffix("\n").split("\n"):
+                say(f"  | {line}")
+            if len(body) > _BODY_SHOWN:
+                say("  The rest is left out. --json has all of it.")
+    return count
+
+
+def _fields(parked: "Parked", whole: bool) -> dict[str, Any]:
+    from tidegate.operations.parked import history_of
+
+    message, history = parked.message, history_of(parked)
+    fields: dict[str, Any] = {
+        "id": parked.id,
+        "parked_at": parked.parked_at,
+        "reason": history.reason,
+        "attempts": history.attempts,
+        "error": history.error,
+        "source": message.source,
+        "message_id": _text(message.id),
+        "timestamp": message.timestamp,
+        "key": _text(message.key),
+    }
+    if whole:
+        fields["headers"] = [[_text(name), _text(value)] for name, value in message.headers]
+        try:
+            fields["body"] = None if message.body is None else message.body.decode()
+        except UnicodeDecodeError:
+            fields["body_base64"] = base64.b64encode(message.body or b"").decode()
+    return fields
+
+
+def _text(value: object) -> str | None:
+    if value is None:
+        return None
+    raw = value if isinstance(value, bytes) else str(value).encode(errors="backslashreplace")
+    return raw.decode(errors="backslashreplace")

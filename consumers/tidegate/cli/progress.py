@@ -1,0 +1,72 @@
+"""Long commands: showing how far they are, and stopping them cleanly."""
+
+import signal
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from tidegate.cli.loading import run_async
+from tidegate.cli.output import console, inert, say
+
+T = TypeVar("T")
+INTERRUPTED = 130
+_LINE_EVERY = 10.0
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int, str], None]]:
+    """Yields `show(done, total, note)`. Without a terminal, it prints a line every 10 s."""
+    from rich.console import Group
+    from rich.live import Live
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+    from rich.text import Text
+
+    screen = console(stderr=True)
+    figures = TextColumn("{task.completed:,}/{task.total:,}  {task.fields[rate]}/s", markup=False)
+    bar = Progress(BarColumn(), figures, TimeRemainingColumn(), console=screen, speed_estimate_period=10)
+    said_at = time.monotonic()
+
+    def show(done: int, total: int, note: str) -> None:
+        nonlocal said_at
+        if not bar.tasks:
+            bar.add_task("", total=total, completed=done, rate="0")
+        (task,) = bar.tasks
+        rate = f"{task.speed or 0:,.0f}"
+        bar.update(task.id, completed=done, total=total, rate=rate)
+        if screen.is_terminal:
+            live.update(Group(bar, Text(inert(note), "dim")))
+        elif time.monotonic() - said_at >= _LINE_EVERY:
+            said_at = time.monotonic()
+            left = "" if task.time_remaining is None else f", {task.time_remaining:,.0f} s left"
+            say(f"{label}: {done:,} of {total:,}, {rate}/s{left}. {note}".rstrip(), aside=True)
+
+    live = Live(console=screen, transient=True, redirect_stdout=False)
+    if screen.is_terminal:
+        with live:
+            yield show
+    else:
+        yield show
+
+
+def run_interruptibly(work: Coroutine[Any, Any, T]) -> T | None:
+    """Ctrl-C and SIGTERM cancel it and wait for its clean-up, and it returns `None`. A second one kills."""
+    import asyncio
+
+    async def main() -> T | None:
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+
+        def interrupt() -> None:
+            for number in signal.SIGINT, signal.SIGTERM:
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_DFL)
+            task.cancel()
+
+        # Windows has no such handlers.
+        with suppress(NotImplementedError, RuntimeError, ValueError):
+            for number in signal.SIGINT, signal.SIGTERM:
+                loop.add_signal_handler(number, interrupt)
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    return run_async(main())

@@ -1,0 +1,133 @@
+"""`tidegate replay`"""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tidegate.cli.loading import AppName, ConfigFile, run_async
+from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, counted, say
+from tidegate.cli.progress import INTERRUPTED, progress_bar, run_interruptibly
+from tidegate.cli.target import SourceName, open_app
+
+if TYPE_CHECKING:
+    from tidegate.operations.replay import ReplayPlan, ReplayReport
+
+
+def replay(
+    app_name: AppName,
+    source: SourceName,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 2026-03-01T09:30Z, yesterday or 2h.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="The default is now.")] = None,
+    offsets: Annotated[
+        list[str] | None, typer.Option(metavar="P:A-B", help="A partition's offsets, both ends included.")
+    ] = None,
+    queue: Annotated[
+        str | None, typer.Option(metavar="NAME", help="On RabbitMQ, the backlog queue or stream to read.")
+    ] = None,
+    rate: Annotated[
+        str | None, typer.Option(metavar="10/s", help="The default is whatever live work leaves spare.")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Begin under this name, or resume it.")
+    ] = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    json: AsJson = False,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve the replay's own /metrics here.")
+    ] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Run a source's handlers over past messages, yielding to the live workers."""
+    from contextlib import redirect_stdout
+
+    from tidegate.operations import naming
+    from tidegate.units import per_second
+
+    app = open_app(app_name, config)
+    # The port in the settings is a live worker's, which may be on this host.
+    app.configure(config, metrics=metrics)
+    app.check()
+    if rate is not None:
+        naming.read("--rate", per_second, rate)
+
+    async def survey() -> tuple["ReplayPlan", bool]:
+        handler = naming.handler_of(app.handlers, source)
+        async with app.connected() as broker:
+            plan = await app.plan_replay(
+                source, since=since, until=until, offsets=offsets or None, queue=queue, name=name
+            )
+            return plan, naming.is_ordered(handler, broker)
+
+    plan, ordered = run_async(survey())
+    say(_described(plan), aside=json)
+    if dry_run or not (plan.total or plan.resumed):
+        if json:
+            print(as_json(_planned(plan)))
+        return
+    if ordered:
+        confirm("The handler keeps keys in order, and a replay runs beside their newer messages. Go on?", yes)
+    say(
+        f"If it stops, resume it with: tidegate replay {app_name} {source} --name {plan.range.name}",
+        aside=True,
+    )
+
+    latest: ReplayReport | None = None
+
+    def note(report: "ReplayReport") -> None:
+        nonlocal latest
+        latest = report
+        show(report.total - report.remaining, report.total, report.waiting)
+
+    with progress_bar("Replayed") as show, redirect_stdout(sys.stderr if json else sys.stdout):
+        finished = run_interruptibly(app.replay(plan, rate=rate, on_progress=note))
+    if latest is not None:
+        if json:
+            print(as_json(latest))
+        else:
+            say(_summary(latest))
+    if finished is None:
+        raise typer.Exit(INTERRUPTED)
+
+
+def _described(plan: "ReplayPlan") -> str:
+    from tidegate.operations.times import moment_text, offsets_text
+
+    span = plan.range
+    parts = [
+        span.queue and f"from {span.queue!r}",
+        span.since is not None and f"since {moment_text(span.since)}",
+        span.until is not None and f"until {moment_text(span.until)}",
+        span.offsets and f"offsets {offsets_text(span.offsets)}",
+    ]
+    where = ", ".join(part for part in parts if isinstance(part, str) and part) or "all that the broker keeps"
+    what = f"Resuming the replay {span.name!r} of" if plan.resumed else "Replay of"
+    return f"{what} {plan.source!r}, {where}: {counted(plan.total, 'message')}."
+
+
+def _planned(plan: "ReplayPlan") -> dict[str, object]:
+    from tidegate.operations.times import offsets_text
+
+    span = plan.range
+    return {
+        "source": plan.source,
+        "queue": span.queue,
+        "since": span.since,
+        "until": span.until,
+        "offsets": offsets_text(span.offsets) or None,
+        "total": plan.total,
+        "resumed": plan.resumed,
+    }
+
+
+def _summary(report: "ReplayReport") -> str:
+    from tidegate.operations.times import span_text
+
+    state = "is complete" if report.complete else f"stopped with about {report.remaining:,} left"
+    counts = {"deferred": report.deferred, "parked": report.parked, "dropped": report.dropped}
+    others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
+    took = span_text(report.seconds)
+    return f"The replay {report.name!r} {state}: {report.handled:,} handled{others}, in {took}."

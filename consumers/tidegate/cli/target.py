@@ -1,0 +1,38 @@
+"""The app that an operator's command acts on, and the arguments that name its parts."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tidegate.cli.loading import load_app
+from tidegate.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tidegate.app import App
+
+SourceName = Annotated[str, typer.Argument(metavar="SOURCE", help="A topic or queue that the app reads.")]
+Tenant = Annotated[str | None, typer.Option(metavar="T", help="Only this tenant.")]
+
+
+class _Stderr:
+    """Whatever `sys.stderr` is at the time, so that a log line goes above a progress bar."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+
+def open_app(name: str, config: Path | None, *, remote: bool = True) -> "App":
+    """`remote` is for commands that act on other processes, or on what those have stored."""
+    import logging
+    from contextlib import redirect_stdout
+
+    # What the app's module prints must not end up in JSON.
+    with redirect_stdout(sys.stderr):
+        app = load_app(name, config)
+    url = app.settings.broker
+    if remote and url is not None and url.get_secret_value().strip().lower().startswith("memory:"):
+        raise ConfigError("A memory:// broker lives inside one process, where no command can reach it")
+    logging.basicConfig(format="%(levelname)s: %(message)s", stream=_Stderr())
+    return app

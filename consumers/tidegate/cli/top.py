@@ -1,0 +1,70 @@
+"""`tidegate top`"""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tidegate.cli.loading import AppName, ConfigFile, run_async
+from tidegate.cli.output import AsJson, as_json, console
+from tidegate.cli.progress import run_interruptibly
+from tidegate.cli.target import open_app
+
+if TYPE_CHECKING:
+    from tidegate.app import App
+
+_EVERY = 1.0
+
+
+def top(
+    name: AppName,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one view, as when there is no terminal.")
+    ] = False,
+    json: AsJson = False,
+    config: ConfigFile = None,
+) -> None:
+    """Watch the group's workers, levels, sources, limits and heaviest tenants."""
+    app = open_app(name, config)
+    if once or json or not sys.stdout.isatty():
+        run_async(_print(app, json))
+    else:
+        run_interruptibly(_watch(app))
+
+
+async def _print(app: "App", json: bool) -> None:
+    from tidegate.cli.views import fleet_view
+    from tidegate.operations.desk import Desk
+
+    async with app.connected() as broker, Desk.open(broker) as desk:
+        roll = await desk.ask(status=True)
+    if json:
+        workers = [
+            each.model_dump(mode="json", include={"worker", "replay", "status"}) for each in roll.answers
+        ]
+        print(as_json({"workers": workers, "silent": roll.silent, "orders": desk.orders()}))
+    else:
+        console().print(fleet_view(app.settings.group or "", roll, desk.orders()))
+
+
+async def _watch(app: "App") -> None:
+    import asyncio
+
+    from rich.live import Live
+    from rich.text import Text
+
+    from tidegate.cli.output import inert
+    from tidegate.cli.views import fleet_view
+    from tidegate.errors import BrokerError
+    from tidegate.operations.desk import Desk
+
+    async with app.connected() as broker, Desk.open(broker) as desk:
+        with Live(Text("Asking the workers"), console=console(), screen=True, auto_refresh=False) as live:
+            while True:
+                live.refresh()
+                try:
+                    roll = await desk.ask(status=True)
+                    live.update(fleet_view(app.settings.group or "", roll, desk.orders()), refresh=True)
+                except BrokerError as error:
+                    live.update(Text(inert(f"{error}. Trying again"), "red"), refresh=True)
+                await asyncio.sleep(_EVERY)

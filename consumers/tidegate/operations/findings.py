@@ -1,0 +1,163 @@
+"""One worker's answer to "why is this waiting?": the first thing that stands in the way."""
+
+from collections.abc import Iterator, Mapping
+
+from tidegate.operations.orders import Order, order_key
+from tidegate.operations.peers import LIVE_QUEUE
+from tidegate.operations.times import span_text
+from tidegate.operations.wire import Finding, Question
+from tidegate.overload.levels import PRIORITIES
+from tidegate.reasons import Reason
+from tidegate.runtime.engine import Engine
+from tidegate.runtime.intake import Intake
+from tidegate.scheduling.job import Job
+from tidegate.scheduling.lanes import KEY, TENANT, lane_name
+from tidegate.scheduling.route import Route
+from tidegate.selectors import as_name
+from tidegate.telemetry.snapshot import SourceStatus, Status
+
+REASONS = (
+    *(Reason.OPERATOR, Reason.DISCONNECTED, Reason.MISSING_SOURCE, Reason.UNREADABLE, Reason.COPY_REFUSED),
+    *(Reason.STATE_FULL, Reason.PARKING_BUDGET, Reason.BREAKER, Reason.LEVEL, Reason.OVERLOADED),
+    *("retry", "key_order", "tenant_cap", "rate", "concurrency", "set_aside", Reason.LANES_FULL),
+    *("running", "delayed", "flowing", "idle", "stopping", "standby"),
+)
+"""The most telling first."""
+OWN_RATE = "replay:rate"
+"""The bulkhead that holds a replay to the rate that it was given."""
+
+
+def weight(finding: Finding) -> int:
+    return REASONS.index(finding.reason) if finding.reason in REASONS else 0
+
+
+def explain(engine: Engine, status: Status, orders: Mapping[str, Order], about: Question) -> Finding | None:
+    """`None` from a worker that does not read the source."""
+    if (intake := engine.intakes.get(about.source)) is None:
+        return None
+    source = next(source for source in status.sources if source.name == about.source)
+    found = [*_of_source(status, source, orders, about)]
+    if source.owns:
+        for route in intake.routes:
+            found += _of_route(engine, route, about)
+        found += _of_messages(engine, intake, about)
+    return min((Finding(reason=reason, text=text) for reason, text in found), key=weight)
+
+
+Found = Iterator[tuple[str, str]]
+
+
+def _of_source(status: Status, source: SourceStatus, orders: Mapping[str, Order], about: Question) -> Found:
+    for tenant in None, about.tenant:
+        if order := orders.get(order_key("pause", source.name, tenant)):
+            yield Reason.OPERATOR, f"An operator's order stands: {order}."
+    yield from ((reason, detail.rstrip(".") + ".") for reason, detail in source.troubles.items())
+    if not status.connected:
+        yield Reason.DISCONNECTED, "The broker cannot be reached."
+    if status.stopping:
+        yield "stopping", "The worker is stopping, and starts nothing more."
+    elif not source.owns:
+        yield "standby", "The worker owns no part of the source: another has it, or a rebalance is under way."
+    elif source.held or source.rate >= 1:
+        yield "flowing", f"Nothing holds it back: {source.rate:.0f} messages a second are being handled."
+    elif source.backlog:
+        yield "delayed", "Nothing is due: what waits on the broker was delayed, or has only just arrived."
+    else:
+        yield "idle", "Nothing is waiting."
+
+
+def _of_route(engine: Engine, route: Route, about: Question) -> Found:
+    governor, now, name = engine.governor, engine.clock.now(), route.handler.name
+    tenant, cause = as_name(about.tenant), _cause(engine, route)
+    if route.paused is Reason.OPERATOR:
+        yield Reason.OPERATOR, "An operator has paused the source."
+    if route.paused is Reason.LEVEL:
+        yield Reason.LEVEL, f"{name!r} has the priority {PRIORITIES[route.rank]}, which pauses at {cause}."
+    if about.tenant is not None:
+        if tenant in route.blame.open:
+            yield (
+                Reason.BREAKER,
+                "This tenant's messages keep failing, so only probes run until one succeeds.",
+            )
+        if (wait := route.blame.pushed_back.get(tenant, 0.0) - now) > 0:
+            yield Reason.OVERLOADED, f"The dependency told this tenant to come back in {span_text(wait)}."
+    ring = [each.name for each in route.queue.ring]
+    gated = {*route.queue.gated} - {*route.paused_tenants} - route.blame.open - route.blame.pushed_back.keys()
+    if tenant in gated and about.tenant is not None:
+        yield "tenant_cap", "This tenant is at the `max_concurrency` or `rate` of its `[tenants]` settings."
+    if about.tenant is None and not ring:
+        if route.queue.gated.keys() & {*route.paused_tenants}:
+            yield Reason.OPERATOR, "What waits belongs to tenants that an operator has paused."
+        if route.queue.gated.keys() & route.blame.open:
+            yield Reason.BREAKER, "What waits belongs to tenants whose messages keep failing."
+        if route.queue.gated.keys() & route.blame.pushed_back.keys():
+            yield (
+                Reason.OVERLOADED,
+                "What waits belongs to tenants that the dependency told to come back later.",
+            )
+        if gated:
+            yield "tenant_cap", "What waits belongs to tenants that are at the caps of their settings."
+    waits = bool(ring or route.retries) if about.tenant is None else tenant in ring
+    for bulkhead, share in route.needs:
+        if bulkhead.breaker.is_open:
+            yield (
+                Reason.BREAKER,
+                f"Calls to {bulkhead.name!r} keep failing, so only probes run until one succeeds.",
+            )
+        elif waits and bulkhead.bucket and now - bulkhead.rate_limited < 1:
+            share_text = f"this worker has {bulkhead.bucket.rate:.3g}/s of it"
+            used_up = f"The group-wide rate of {bulkhead.name!r} is used up: {share_text}."
+            yield "rate", "The replay keeps to its own rate." if bulkhead.name == OWN_RATE else used_up
+        elif waits and bulkhead.in_flight >= bulkhead.limit * share:
+            limit = "the most allowed" if bulkhead.limit >= bulkhead.ceiling else "as many as it bears"
+            if share < 1 and bulkhead.in_flight < bulkhead.limit:
+                limit = f"all that {PRIORITIES[route.rank]} work may take at {cause}"
+            busy = f"{bulkhead.in_flight} calls at once, {limit}, of {span_text(route.mean_time)} each"
+            yield "concurrency", f"{bulkhead.name!r} is full: {busy}."
+        elif waits and governor.classifier.readings(bulkhead.name).get("push_back"):
+            yield Reason.OVERLOADED, f"{bulkhead.name!r} is pushing back, so calls to it are spaced out."
+
+
+def _cause(engine: Engine, route: Route) -> str:
+    governor = engine.governor
+    if route.level and any(governor.classifier.level(LIVE_QUEUE + one.name) for one in route.bulkheads):
+        return f"{route.level} (the live workers are behind)"
+    return f"{route.level} ({governor.cause(engine.subjects[route])})" if route.level else str(route.level)
+
+
+def _of_messages(engine: Engine, intake: Intake, about: Question) -> Found:
+    if (holding := intake.holding) is None:
+        return
+    tenant, key = as_name(about.tenant), as_name(about.key)
+    jobs = [job for job in holding.held if _is_about(job, tenant, key)]
+    heads = {job.key or job: job for job in reversed(jobs)}.values()
+    lanes = holding.assignment.lanes
+    if key is not None:
+        keys = {job.key for job in heads} | {key if tenant is None else tenant + b"\0" + key}
+        aside = sum(lanes.get(lane_name(KEY, each), 0) for each in keys)
+    else:
+        aside = lanes.get(lane_name(TENANT, tenant), 0) if tenant is not None else sum(lanes.values())
+    behind = len(jobs) - len(heads) + aside
+    retrying = [job.history for job in heads if job.timer and job.history]
+    if retrying and (key is not None or len(retrying) == len(heads)):
+        first = min(retrying, key=lambda history: history.due)
+        due = span_text(max(0.0, first.due - engine.clock.wall()))
+        failed = f"was deferred ({first.reason or 'error'}) after {first.attempts} failed attempts"
+        yield "retry", f"The first message {failed}, and runs again in {due}. {behind:,} wait behind it."
+    elif behind and key is not None and any(job.busy for job in heads):
+        yield "key_order", f"A key runs one message at a time: one is running, and {behind:,} wait behind it."
+    elif len(jobs) > len(heads) and all(job.busy or job.timer for job in heads):
+        yield "key_order", f"A key runs one message at a time, and all that waits is of {len(heads):,} keys."
+    elif aside:
+        yield (
+            "set_aside",
+            f"{aside:,} messages are set aside in lanes, and return as their turn or retry comes.",
+        )
+    elif key is not None and any(job.busy for job in heads):
+        yield "running", "The key's only message is running now."
+
+
+def _is_about(job: Job, tenant: bytes | None, key: bytes | None) -> bool:
+    if tenant is not None and job.tenant != tenant:
+        return False
+    return key is None or job.key == (key if job.tenant is None else job.tenant + b"\0" + key)

@@ -1,0 +1,63 @@
+"""Checks what an operator typed against what the app has."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from tidegate.broker import Broker
+from tidegate.errors import ConfigError
+from tidegate.handler import BROKER_ORDER, Handler
+from tidegate.schema import suggestion
+from tidegate.settings import sections_for
+
+if TYPE_CHECKING:
+    from tidegate.app import App
+
+T = TypeVar("T")
+_LONGEST_NAME = 1000
+
+
+def handler_of(handlers: Sequence[Handler], source: str) -> Handler:
+    """Handlers that share a source agree on its tenants and its order, so the first stands for all."""
+    for handler in handlers:
+        if handler.reads(name("source", source)):
+            return handler
+    known = [getattr(each, "pattern", each) for handler in handlers for each in handler.sources]
+    raise ConfigError(f"No handler reads {source!r}{suggestion(source, list(map(str, known)))}")
+
+
+def check_dependency(app: "App", name: str, concurrency: int | None) -> None:
+    known = [*app.dependencies, *(f"handler:{handler.name}" for handler in app.handlers)]
+    if name not in known:
+        raise ConfigError(f"The app has no dependency {name!r}{suggestion(name, known)}")
+    if concurrency is not None and name in app.dependencies:
+        own = app.dependencies[name].settings.overlaid(*sections_for(name, app.settings.dependencies))
+        if own.adaptive and concurrency > own.max_concurrency:
+            raise ConfigError(
+                f"The limit of {name!r} is adaptive, and never passes its max_concurrency of "
+                f"{own.max_concurrency}. An order can only lower that"
+            )
+
+
+def is_ordered(handler: Handler, broker: Broker) -> bool:
+    return broker.keyed if handler.order_by is BROKER_ORDER else handler.order_by is not None
+
+
+def tenant_of(handler: Handler, tenant: str | None) -> str | None:
+    if tenant is not None and handler.tenant is None:
+        raise ConfigError(f"The handler {handler.name!r} has no tenant=, so it has no tenants")
+    return None if tenant is None else name("tenant", tenant)
+
+
+def name(what: str, given: object) -> str:
+    """An empty one is refused: an unset shell variable must not widen a command."""
+    text = str(given)
+    if not 0 < len(text) <= _LONGEST_NAME or any("\ud800" <= each <= "\udfff" for each in text):
+        raise ConfigError(f"{what}: expected 1 to {_LONGEST_NAME} characters of UTF-8 text")
+    return text
+
+
+def read(option: str, parse: Callable[[object], T], given: object) -> T:
+    try:
+        return parse(given)
+    except ValueError as error:
+        raise ConfigError(f"{option}: {error}") from None

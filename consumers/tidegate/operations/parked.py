@@ -1,0 +1,136 @@
+"""Choosing among parked messages, and counting them."""
+
+import inspect
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, TypedDict
+
+from tidegate.broker import Parked, Parking
+from tidegate.decoding import any_json, attribute_path, is_model
+from tidegate.errors import ConfigError
+from tidegate.handler import Handler
+from tidegate.history import NO_HISTORY, History
+from tidegate.message import Message
+from tidegate.operations import naming
+from tidegate.operations.times import MomentLike, moment
+from tidegate.reasons import Reason
+from tidegate.schema import suggestion
+from tidegate.selectors import Selection, as_name, as_text, name_reader
+
+GroupBy = Literal["reason", "error", "tenant"]
+OTHER = "(other)"
+# Errors that quote an id are all different, and counting must not grow with them.
+_MOST_GROUPS = 1000
+_LONGEST_GROUP = 200
+_PARKING_REASONS = "rejected invalid exhausted unretryable unrouted expired crash"
+
+
+class Filters(TypedDict, total=False):
+    """A message must pass all that are given. `None` is the same as leaving one out."""
+
+    ids: Collection[str] | None
+    reason: str | None
+    error: str | None
+    """Part of the error's text, in any letter case."""
+    tenant: str | None
+    key: str | bytes | None
+    headers: Mapping[str, str | bytes] | None
+    contains: str | bytes | None
+    """Part of the body."""
+    since: MomentLike | None
+    until: MomentLike | None
+    """When it was parked."""
+    limit: int | None
+    """The oldest this many."""
+
+
+def history_of(parked: Parked) -> History:
+    return parked.message.history or NO_HISTORY
+
+
+class Chooser:
+    def __init__(self, handler: Handler, filters: Filters, now: float) -> None:
+        if unknown := filters.keys() - Filters.__annotations__.keys():
+            name = min(unknown)
+            raise ConfigError(f"There is no filter {name!r}{suggestion(name, list(Filters.__annotations__))}")
+        self._handler = handler
+        self._limit = filters.get("limit")
+        if self._limit is not None and self._limit < 1:
+            raise ConfigError("limit: expected 1 or more")
+        self._tenant = as_name(naming.tenant_of(handler, filters.get("tenant")))
+        self._tests = _tests(filters, now)
+
+    async def choose(self, parking: Parking) -> AsyncIterator[Parked]:
+        chosen, tests = 0, self._tests
+        async for parked in parking:
+            if all(test(parked) for test in tests) and (
+                self._tenant is None or await self._tenant_of(parked.message) == self._tenant
+            ):
+                yield parked
+                if (chosen := chosen + 1) == self._limit:
+                    return
+
+    async def count(self, parking: Parking, by: GroupBy) -> Counter[str]:
+        """Beyond the first thousand groups, the rest are counted as `OTHER`."""
+        if by == "tenant":
+            naming.tenant_of(self._handler, "any")
+        elif by not in ("reason", "error"):
+            raise ConfigError("Parked messages are counted by reason, error or tenant")
+        counts: Counter[str] = Counter()
+        async for parked in self.choose(parking):
+            if by == "tenant":
+                name = as_text(await self._tenant_of(parked.message) or b"")
+            else:
+                name = getattr(history_of(parked), by)
+            name = name.partition("\n")[0][:_LONGEST_GROUP]
+            counts[name if name in counts or len(counts) < _MOST_GROUPS else OTHER] += 1
+        return counts
+
+    async def _tenant_of(self, message: Message) -> bytes | None:
+        """Many are parked because their bodies are invalid, so the bare JSON serves if decoding fails."""
+        handler, selection = self._handler, self._handler.tenant
+        assert selection is not None
+        if selection.path and (handler.decoder is not None or is_model(handler.item)):
+            with suppress(Exception):
+                body: Any | Awaitable[Any] = handler.decode(message)
+                fitted = Selection("body", ".".join(attribute_path(handler.item, selection.path)))
+                return name_reader(fitted)(message, await body if inspect.isawaitable(body) else body)
+        with suppress(Exception):
+            return name_reader(selection)(message, any_json(message.body or b"") if selection.path else None)
+        return None
+
+
+def _tests(filters: Filters, now: float) -> Sequence[Callable[[Parked], bool]]:
+    tests: list[Callable[[Parked], bool]] = []
+    if (given := filters.get("ids")) is not None:
+        ids = {each.strip() for each in ([given] if isinstance(given, str) else given)}
+        tests.append(lambda parked: parked.id in ids)
+    if (reason := filters.get("reason")) is not None:
+        if (code := reason.strip().lower()) not in list(Reason):
+            raise ConfigError(f"There is no reason {code!r}{suggestion(code, _PARKING_REASONS.split())}")
+        tests.append(lambda parked: history_of(parked).reason == code)
+    if (error := filters.get("error")) is not None:
+        part = _something("error", error).casefold()
+        tests.append(lambda parked: part in history_of(parked).error.casefold())
+    if (key := as_name(filters.get("key"))) is not None:
+        tests.append(lambda parked: parked.message.key == key)
+    if headers := [(name, as_name(value)) for name, value in (filters.get("headers") or {}).items()]:
+        tests.append(lambda parked: all(as_name(parked.message.header(n)) == v for n, v in headers))
+    if (contains := as_name(filters.get("contains"))) is not None:
+        _something("contains", contains)
+        tests.append(lambda parked: contains in (parked.message.body or b""))
+    if (since := filters.get("since")) is not None:
+        first = moment(since, now, "since")
+        tests.append(lambda parked: parked.parked_at >= first)
+    if (until := filters.get("until")) is not None:
+        last = moment(until, now, "until")
+        tests.append(lambda parked: parked.parked_at <= last)
+    return tests
+
+
+def _something(name: str, value: Any) -> Any:
+    """An unset shell variable must not turn a narrow purge into a whole one."""
+    if not value:
+        raise ConfigError(f"{name}: the text is empty, and would match every message")
+    return value

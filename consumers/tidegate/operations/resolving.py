@@ -1,0 +1,121 @@
+"""Redriving and purging parked messages, a batch at a time."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple, Protocol
+
+from tidegate.broker import Parked
+from tidegate.clock import running_clock
+from tidegate.dependencies.calls import TICK
+from tidegate.operations.desk import Desk
+from tidegate.operations.findings import weight
+from tidegate.operations.wire import Question
+
+log = logging.getLogger("tidegate")
+
+# A batch is what a kill -9 can repeat, and what is held in memory.
+_LARGEST_BATCH = 1000
+_BATCH_BYTES = 8 << 20
+_SMALLEST_BATCH = 10
+_KEEPING_UP = {"flowing", "idle", "delayed", "running", "standby", "stopping", "retry"}
+_MERELY_BUSY = {"rate", "concurrency", "set_aside", "key_order", "tenant_cap", "lanes_full"}
+# Workers that always have a backlog still get the smallest batch this often.
+_LONGEST_YIELD = 1.0
+
+
+class Resolved(NamedTuple):
+    done: int
+    waiting: str = ""
+    """What holds the next batch back, if anything does."""
+
+
+OnResolved = Callable[[Resolved], None]
+
+
+class Pace(Protocol):
+    async def next_batch(self, waiting: Callable[[str], None]) -> int:
+        """Wait until more may go, and say how many."""
+
+
+class FullSpeed:
+    async def next_batch(self, waiting: Callable[[str], None]) -> int:
+        return _LARGEST_BATCH
+
+
+class FixedRate:
+    def __init__(self, rate: float) -> None:
+        self._size = max(1, min(_LARGEST_BATCH, int(rate * TICK)))
+        self._every = self._size / rate
+        self._now = running_clock().now
+        self._due = self._now()
+
+    async def next_batch(self, waiting: Callable[[str], None]) -> int:
+        await asyncio.sleep(self._due - self._now())
+        # Time lost to a slow broker is not made up for in a burst.
+        self._due = max(self._due, self._now() - self._every) + self._every
+        return self._size
+
+
+class WorkersPace:
+    """Doubles the batch while the workers have nothing waiting, and holds back while they have."""
+
+    def __init__(self, desk: Desk, source: str) -> None:
+        self._desk = desk
+        self._about = Question(source=source)
+        self._size = _SMALLEST_BATCH // 2
+        self._nobody = False
+
+    async def next_batch(self, waiting: Callable[[str], None]) -> int:
+        now = running_clock().now
+        began, held_back = now(), False
+        while not self._nobody:
+            await asyncio.sleep(TICK)
+            roll = await self._desk.ask(about=self._about)
+            findings = [each.finding for each in roll.answers if each.finding and each.replay is None]
+            if not findings and not roll.silent:
+                log.warning("No worker reads %r now. The messages will wait for one", self._about.source)
+                self._nobody = True
+                break
+            worst = min(findings, key=weight, default=None)
+            if worst and worst.reason in _KEEPING_UP:
+                self._size = self._size if held_back else min(2 * self._size, _LARGEST_BATCH)
+                return max(self._size, _SMALLEST_BATCH)
+            if worst and worst.reason in _MERELY_BUSY and now() - began >= _LONGEST_YIELD:
+                self._size = max(self._size // 2, _SMALLEST_BATCH)
+                return _SMALLEST_BATCH
+            held_back = True
+            waiting(worst.text if worst else "No worker answers.")
+            if not worst or worst.reason not in _MERELY_BUSY:
+                await asyncio.sleep(_LONGEST_YIELD)
+        return _LARGEST_BATCH
+
+
+async def resolve(
+    chosen: AsyncIterator[Parked],
+    act: Callable[[list[Parked]], Awaitable[None]],
+    pace: Pace,
+    on_progress: OnResolved,
+) -> int:
+    done = 0
+
+    async def finish(batch: list[Parked]) -> None:
+        nonlocal done
+        await act(batch)
+        done += len(batch)
+        on_progress(Resolved(done))
+
+    async for first in chosen:
+        size = await pace.next_batch(lambda why: on_progress(Resolved(done, why)))
+        batch, room = [first], _BATCH_BYTES - len(first.message.body or b"")
+        while len(batch) < size and room > 0 and (parked := await anext(chosen, None)):
+            batch.append(parked)
+            room -= len(parked.message.body or b"")
+        # Cancelled between the copy and the removal, a redrive would repeat the batch when it is run again.
+        step = asyncio.ensure_future(finish(batch))
+        try:
+            await asyncio.shield(step)
+        except asyncio.CancelledError:
+            await step
+            raise
+    return done

@@ -1,0 +1,137 @@
+"""A group-wide rate, split into leases.
+
+A worker uses no more than it has claimed. It claims less before it says so, and more only once its own
+claim has come back through the channel, and then only as far as the others' claims leave room. All hear the
+channel in one order, so the uses never add up to more than the rate. No clocks need to agree.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.calls import TICK
+from tidegate.dependencies.rate import Bucket
+from tidegate.operations.wire import Claim
+
+# Kept for the workers with nothing to do, all together, so that a first message need not wait for a lease.
+_STANDBY = 0.02
+# For workers whose leases have run out: at most this share each, and this share in all. With the bucket's
+# 1% that is 5% over the rate at the very worst, and a lost channel never stops a source for good.
+_TRICKLE_EACH, _TRICKLE_IN_ALL = 0.01, 0.04
+# Half a second. A share that is no longer needed comes free that soon, which costs a 5 s window little.
+_WINDOW_TICKS = 5
+_HEADROOM = 1.2
+# A smaller change waits for the next regular beat.
+_WORTH_A_BEAT = 0.01
+
+
+class Party(NamedTuple):
+    claim: Claim
+    is_replay: bool
+
+
+def fair_share(parties: Sequence[Party]) -> float:
+    """The first one's. Live workers come before replays, and what nobody wants goes where it may be used."""
+    shares = [_STANDBY / len(parties)] * len(parties)
+    left = 1 - _STANDBY
+    for replays in False, True:
+        wants = sorted(
+            (party.claim.want, at) for at, party in enumerate(parties) if party.is_replay == replays
+        )
+        for served, (want, at) in enumerate(wants):
+            given = min(want, left / (len(wants) - served))
+            shares[at] += given
+            left -= given
+    return min(1.0, shares[0] / sum(shares))
+
+
+class _LeasedBucket(Bucket):
+    """Looks at the lease itself, because a loop that stood still reaches the scheduler before the tick."""
+
+    __slots__ = ("taken", "trickle", "until")
+
+    def __init__(self, now: float) -> None:
+        super().__init__(0.0, now)
+        self.taken = 0
+        self.trickle = 0.0
+        self.until = -math.inf
+
+    def wait(self, now: float) -> float:
+        if now > self.until:
+            self.rate = min(self.rate, self.trickle)
+        return super().wait(now)
+
+    def take(self) -> None:
+        self.taken += 1
+        super().take()
+
+
+class Lease:
+    """This worker's share of one dependency's rate."""
+
+    def __init__(self, bulkhead: Bulkhead, rate: float, now: float, *, is_replay: bool) -> None:
+        self.rate = rate
+        """The whole group's."""
+        self._bulkhead = bulkhead
+        self._is_replay = is_replay
+        self._bucket = bulkhead.bucket = _LeasedBucket(now)
+        bulkhead.guarded = True
+        self._share = 0.0
+        self._agreed = 0.0
+        """The lowest claim that the others may be counting on."""
+        self._sent: deque[tuple[int, Claim]] = deque(maxlen=64)
+        self._next = Claim()
+        self._window: deque[tuple[float, int, float]] = deque(maxlen=_WINDOW_TICKS)
+        self._measured_at = now
+
+    def measure(self, others: Sequence[Party], now: float) -> bool:
+        """Work out the next claim. Returns whether the others should hear of it at once."""
+        bucket, elapsed = self._bucket, max(now - self._measured_at, TICK / 10)
+        self._window.append((elapsed, bucket.taken, bucket.rate * elapsed))
+        span, taken, allowed = map(sum, zip(*self._window, strict=True))
+        short = self._bulkhead.rate_limited >= self._measured_at and taken + 1 >= 0.9 * allowed
+        self._measured_at, bucket.taken = now, 0
+        # Arrivals are random, so a light load needs more room than its mean: about its square root.
+        want = (_HEADROOM * taken / span + math.sqrt(taken / span)) / self.rate
+        if short:
+            want = max(want, 2 * self._share, 1 / (1 + len(others)))
+        wish = Claim(want=round(min(want, 1.0), 6), short=short)
+        share = fair_share([Party(wish, self._is_replay), *others]) if others else 1.0
+        self._next = Claim(share=math.floor(share * 1e6) / 1e6, want=wish.want, short=short)
+        if not self._sent:
+            return True
+        last = self._sent[-1][1]
+        moved = abs(share - last.share) > _WORTH_A_BEAT
+        pressed = short or any(other.claim.short for other in others)
+        return pressed and (moved or (short and not last.short and bool(others)))
+
+    def claim(self, serial: int, now: float) -> Claim:
+        """For the beat that is about to go out."""
+        self._sent.append((serial, self._next))
+        self._agreed = min(self._agreed, self._next.share)
+        self._set(min(self._share, self._agreed), now)
+        return self._next
+
+    def echoed(self, serial: int) -> None:
+        if any(sent == serial for sent, _ in self._sent):
+            self._agreed = min(claim.share for sent, claim in self._sent if sent >= serial)
+
+    def grant(self, others: Sequence[Party], until: float, now: float) -> None:
+        """Grow into the room that the others leave. Their claims never take away what is held."""
+        bucket = self._bucket
+        held = self._share if now <= bucket.until else 0.0
+        room = 1 - sum(other.claim.share for other in others)
+        bucket.trickle = self.rate * min(_TRICKLE_EACH, _TRICKLE_IN_ALL / (1 + len(others)))
+        bucket.wait(now)
+        bucket.until = until
+        self._set(min(self._agreed, max(held, room, 0.0)) if now <= until else 0.0, now)
+
+    def _set(self, share: float, now: float) -> None:
+        bucket, before = self._bucket, self._bucket.rate
+        bucket.wait(now)
+        self._share = share
+        bucket.rate = share * self.rate if now <= bucket.until else bucket.trickle
+        if bucket.rate > before:
+            self._bulkhead.on_room()

@@ -1,0 +1,100 @@
+"""Times and offsets as operators type them, and times as they are shown."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
+
+from tidegate.errors import ConfigError
+from tidegate.units import seconds
+
+MomentLike = str | float | datetime | date | timedelta
+OffsetsLike = str | Iterable[str] | Mapping[int, range]
+
+_DAYS_BACK = {"today": 0, "yesterday": 1}
+_DAY_AND_TIME = re.compile(r"(today|yesterday)?\s*(?:at\s+)?(?:(\d{1,2})(:\d\d(?::\d\d)?)\s*(\S*))?")
+# Nine digits are 1973 or later in seconds. From twelve on they are milliseconds, or else past the year 5000.
+_UNIX_TIME = re.compile(r"\d{9,13}(\.\d*)?")
+_MILLISECONDS_FROM = 1e11
+_OFFSETS = re.compile(r"(\d{1,9})\s*:\s*(\d{0,18})\s*(-?)\s*(\d{0,18})", re.ASCII)
+_NO_END = 1 << 62
+
+
+def moment(value: MomentLike, now: float, option: str) -> float:
+    """Seconds since 1970. A duration counts back from `now`, and a time with no zone is local."""
+    with suppress(ValueError, OverflowError, OSError):
+        if 0 <= (found := _moment(value, now)) < _MILLISECONDS_FROM:
+            return found
+    raise ConfigError(
+        f"{option}: expected a time such as '2026-03-01T09:30Z', '2026-03-01', 'yesterday 14:00' or '2h'"
+    )
+
+
+def _moment(value: MomentLike, now: float) -> float:
+    if isinstance(value, timedelta):
+        return now - seconds(value)
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, date):
+        return (value if isinstance(value, datetime) else datetime.combine(value, time())).timestamp()
+    text = re.sub(r"\s*utc$", "z", " ".join(value.lower().split()))
+    if text == "now":
+        return now
+    if _UNIX_TIME.fullmatch(text):
+        return float(text) / (1000 if float(text) >= _MILLISECONDS_FROM else 1)
+    if text and (match := _DAY_AND_TIME.fullmatch(text)):
+        day, hour, rest, zone = match.groups()
+        clock = time.fromisoformat(f"{hour:0>2}{rest}{zone.upper()}") if hour else time()
+        today = datetime.fromtimestamp(now, clock.tzinfo).date()
+        return datetime.combine(today - timedelta(_DAYS_BACK[day or "today"]), clock).timestamp()
+    with suppress(ValueError):
+        return datetime.fromisoformat(re.sub(r" (?=[z+-])", "", text).upper()).timestamp()
+    if not text.strip("0123456789."):
+        raise ValueError("a bare number could be a year, an hour or a number of seconds")
+    return now - seconds(text.removesuffix("ago"))
+
+
+def moment_text(at: float) -> str:
+    """In the local zone, which is named, in a form that `moment` reads."""
+    try:
+        local = datetime.fromtimestamp(at, UTC).astimezone()
+    except (ValueError, OverflowError, OSError):
+        return "an impossible time"
+    return local.isoformat(" ", "seconds").replace("+00:00", " UTC")
+
+
+def span_text(span: float) -> str:
+    if span < 1:
+        return f"{span * 1000:.3g} ms"
+    for unit, size in ("d", 86400), ("h", 3600), ("min", 60):
+        if span >= 2 * size:
+            return f"{span / size:.0f} {unit}"
+    return f"{span:.3g} s"
+
+
+def offset_ranges(offsets: OffsetsLike) -> dict[int, range]:
+    """From `"0:100-199"`, with both ends included. Either end may be left out, and `"0:7"` is one offset."""
+    if isinstance(offsets, Mapping):
+        if not all(type(span) is range and span.step == 1 and span.start >= 0 for span in offsets.values()):
+            raise ConfigError("offsets: expected a range for each partition, such as {0: range(100, 200)}")
+        return dict(offsets)
+    ranges: dict[int, range] = {}
+    for part in (offsets if isinstance(offsets, str) else ",".join(offsets)).split(","):
+        match = _OFFSETS.fullmatch(part.strip())
+        if match is None or not (match[2] or match[3]) or (match[4] and not match[3]):
+            raise ConfigError("offsets: expected PARTITION:FIRST-LAST, such as 0:100-199 or 0:100-")
+        partition, first = int(match[1]), int(match[2] or 0)
+        last = int(match[4] or _NO_END) if match[3] else first
+        if last < first:
+            raise ConfigError(f"offsets: {first}-{last} ends before it begins")
+        if partition in ranges:
+            raise ConfigError(f"offsets: partition {partition} is given twice")
+        ranges[partition] = range(first, last + 1)
+    return ranges
+
+
+def offsets_text(ranges: Mapping[int, range]) -> str:
+    return ", ".join(
+        f"{partition}:{span.start}-{span.stop - 1 if span.stop < _NO_END else ''}"
+        for partition, span in sorted(ranges.items())
+    )

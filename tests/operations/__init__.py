@@ -1,0 +1,1 @@
+"""The fleet, replays, parked messages and the commands."""
