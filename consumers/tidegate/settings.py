@@ -88,7 +88,7 @@ class Settings(Schema):
 def load_settings(code: Settings, file: str | os.PathLike[str] | None = None) -> Settings:
     """Lay the file and the environment over `code`. Only the default file may be missing."""
     file = file or os.environ.get(_FILE_VARIABLE) or (DEFAULT_FILE if os.path.exists(DEFAULT_FILE) else None)
-    layers = [Settings.check(_read(Path(file)), str(file))] if file else []
+    layers = [Settings.check(read_toml(Path(file)), str(file))] if file else []
     layers += [Settings.check(values, name) for name, values in _variables()]
     for layer in layers:
         code = _merged(code, layer)
@@ -111,7 +111,7 @@ def plain(name: str) -> str:
     return re.sub(r"\W", "_", name.lower())
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ConfigError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB")
