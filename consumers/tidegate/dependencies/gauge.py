@@ -56,7 +56,7 @@ class Gauge:
                     window.add(calls, self.now)
                     if window.samples:
                         self.latency, self.span = window.mean, window.span
-                    if window.seconds >= window.span and enough(window):
+                    if window.seconds >= self.span and enough(window):
                         break
             elif window:
                 window.saturated |= calls.saturated

@@ -115,7 +115,7 @@ class AdaptiveLimit:
         elif self._called:
             # Latency has fallen since the first replica cut, and this limit may have grown into the gap.
             yield from self._probe(base, window, min(self._wanted, self._usual))
-        elif base.compare(window) < 0 and not self._replicas:
+        elif base.compare(window) < 0:
             base.lower(window)
             self._probe_at = now
         elif not window.saturated:

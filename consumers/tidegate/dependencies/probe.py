@@ -7,10 +7,13 @@ from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.replicas import Replicas
 from tidegate.dependencies.window import Window
 
-_FOLLOWS = 0.6
-"""While calls queue, latency falls as fast as the limit (1); once they do not, it stays (0)."""
+_IDLED = 0.25
+"""A fall in goodput, as a logarithm, that shows idle capacity: two standard errors."""
 _PRECISE = 0.12
 """A standard error that leaves 1.4x between 1x and 2x, 99 times in 100. Later probes refine it."""
+_ROUGH = 0.22
+"""A standard error that will do when calls are so few or uneven that more would cost seconds of goodput."""
+_LONG = 1.5
 _VAGUE = 0.3
 """A standard error too large to learn from."""
 _PLENTY = 300
@@ -37,9 +40,9 @@ def probe(
 
 
 def _followed(above: Window, below: Window) -> bool:
-    """Whether the time spent for each success fell with the limit."""
+    """Whether latency fell as fast as the limit, so that goodput stayed and calls were still queueing."""
     kept = max(1 - below.loss, 0.01) / max(1 - above.loss, 0.01)
-    return above.score - below.score + math.log(kept) > _FOLLOWS * math.log(above.used / below.limit)
+    return above.score - below.score + math.log(kept) > math.log(above.used / below.limit) - _IDLED
 
 
 def _measure(gauge: Gauge, base: Baseline, replicas: Replicas, limit: int) -> Ticks[Window]:
@@ -55,12 +58,13 @@ def _measure(gauge: Gauge, base: Baseline, replicas: Replicas, limit: int) -> Ti
         # Among replicas the cut lasts for heartbeats anyway, so precision comes free.
         if replicas and window.seconds < _HEARTBEATS / 6:
             return False
-        return window.error < _PRECISE or window.samples + window.lost > _PLENTY or window.hopeless
+        precise = window.error < (_ROUGH if window.seconds > _LONG + gauge.span else _PRECISE)
+        return precise or window.samples + window.lost > _PLENTY or window.hopeless
 
     window = yield from gauge.watch(enough, patience)
     # A surprise is measured again, and for as long as it falls: other callers and abandoned calls
     # keep a queue going after we have left it.
-    while base.compare(window) and window.error < _VAGUE and not replicas.calling:
+    while base.proven and base.compare(window) and window.error < _VAGUE and not replicas.calling:
         earlier, window = window, (yield from gauge.watch(enough, patience))
         if window.score > earlier.score - _DRAINED:
             break

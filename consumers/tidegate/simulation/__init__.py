@@ -1,0 +1,1 @@
+"""Rehearses overload: the real engine against modelled dependencies, on a virtual clock."""
