@@ -172,7 +172,11 @@ class Group:
             if (member, generation) != (self.member, self.generation):
                 return
             if code in {0, protocol.REBALANCING}:
-                self._renew(sent, stable=not code)
+                if sent <= self.lease:
+                    self._renew(sent, stable=not code)
+                else:
+                    # A coordinator that is still loading accepts any heartbeat, even an evicted member's.
+                    code = protocol.REBALANCING
             if not (was_joining and code == protocol.REBALANCING):
                 self._check(code)
         except KafkaError as error:

@@ -33,12 +33,14 @@ async def put(rig, source, partition, bodies):
 
 async def committed(rig, source, partition=0):
     key = TopicPartition(source, partition)
-    return (await rig.admin.list_consumer_group_offsets(rig.group, partitions=[key]))[key]
+    return (await rig.admin.list_consumer_group_offsets(rig.group, partitions=[key])).get(key)
 
 
 async def commits_reach(rig, source, offset, partition=0):
     async def reached():
-        return (await committed(rig, source, partition)).offset == offset
+        # A coordinator that is still loading answers with nothing.
+        found = await committed(rig, source, partition)
+        return found is not None and found.offset == offset
 
     await eventually(reached, f"a commit of {offset}")
 

@@ -196,3 +196,13 @@ async def test_a_group_with_other_clients_is_waited_for_and_taken_over_where_the
         await sink.until(lambda: "not Tidegate workers" in sink.troubles.get(Reason.DISCONNECTED, ""))
     assert bodies(await sink.received(1)) == [b"1"]
     assert not sink.troubles
+
+
+async def test_a_lease_that_ran_out_is_won_back_by_joining_again(rig):
+    source = await rig.source()
+    sink = await start(rig, source)
+    assignment = await sink.owning()
+    group = sink.subscription.member.group
+    generation, group.lease = group.generation, 0
+    await sink.until(lambda: group.generation > generation and group.lease > time.monotonic())
+    assert (assignment.lease, sink.revocations) == (group.lease, [])
