@@ -1,0 +1,1 @@
+"""`tidegate demo`: one story of overload, met by the real engine and by unprotected consumers."""
