@@ -69,6 +69,7 @@ class Stage:
         if error is None:
             shutil.rmtree(self.folder)
             return
+        (self.folder / "failure").write_text(f"{self.rig.kind}: {error!r}")
         error.add_note(f"The ledger and the logs are in {self.folder}")
         for worker in self.workers[-3:]:
             error.add_note("\n".join([f"{worker.pid}: {worker.status}", *worker.output().splitlines()[-8:]]))
@@ -222,16 +223,13 @@ class Stage:
 
     def _at_rest(self):
         statuses = [worker.status for worker in self.live]
-        self.backlog = sum(status.backlog or 0 for status in statuses)
+        self.backlog = sum((status.backlog or 0) + status.held for status in statuses)
         waiting = len(self.left_waiting)
         return (
             any(status.assigned for status in statuses)
-            and (
-                self.backlog + sum(each.held for each in statuses) >= waiting if waiting else not self.backlog
-            )
+            and (self.backlog >= waiting if waiting else not self.backlog)
             and not any(
-                each.backlog is None or each.in_flight or each.paused or each.troubles or each.held > waiting
-                for each in statuses
+                each.backlog is None or each.in_flight or each.paused or each.troubles for each in statuses
             )
         )
 

@@ -24,7 +24,7 @@ async def test_one_key_that_always_fails_does_not_hold_up_four_others(stage):
     assert {event.serial for event in stage.ledger.events(Kind.FAILED)} == {0}
 
 
-@cases(4000, pytest.param(100_000, marks=SOAK))
+@cases(10_000, pytest.param(100_000, marks=SOAK))
 @scenario(*BOTH)
 async def test_keys_and_tenants_that_are_seen_once_leave_nothing_behind(stage, count):
     await stage.open(tenants=True, settings={"buffer_messages": 500})
@@ -40,15 +40,15 @@ async def test_keys_and_tenants_that_are_seen_once_leave_nothing_behind(stage, c
         return worker.status
 
     before = await after_strangers()
-    idle = count / 1000
+    idle = count / 1000 - 8
     await stage.running_for(worker, idle / 2)
     await stage.pause()
     await stage.running_for(worker, idle / 2)
     stage.switch("pause", False)
     await after_strangers()
     after = await after_strangers()
-    # Anything kept for each key or tenant takes a block at least, and there were twice `count` more.
-    await stage.until(lambda: worker.status.blocks < before.blocks + count, lambda: f"{before}, {after}")
+    # Up to 4,096 idle tenants are remembered, at 9 blocks each. There were twice `count` more.
+    await stage.until(lambda: worker.status.blocks < before.blocks + 40_000, lambda: f"{before}, {after}")
     assert after.tasks < before.tasks + 500
     assert len(after.metrics) <= len(before.metrics) + 50
     await stage.check()

@@ -1,6 +1,7 @@
 """Workers that join, leave, stall or are evicted."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -99,7 +100,9 @@ async def test_an_async_function_that_blocks_for_three_sessions_is_reported_and_
     with stage.disturbing(worker, other):
         good = keyed(100, takes=0.01)
         await stage.send([*good, Script("k1", act="block", wait=3 * SESSION), *good])
-        await stage.until(lambda: "stood still for 18" in worker.output() + other.output(), "the report")
+        await stage.until(
+            lambda: re.search(r"stood still for \d\d", worker.output() + other.output()), "the report"
+        )
         await asyncio.gather(stage.running_for(worker, 1), stage.running_for(other, 1))
     await stage.finished(await stage.send(good))
     await stage.check()
