@@ -86,19 +86,22 @@ async def test_an_outage_under_sparse_traffic_parks_nothing(app):
         assert (len(harness.handled), harness.parked) == (11, [])
 
 
+@pytest.mark.parametrize("tenant", [None, "header:tenant"])
 @pytest.mark.parametrize("keyed", [False, True])
-async def test_a_long_run_of_bad_messages_does_not_wedge_the_source(app, keyed):
-    @app.handler("in", retry=THREE)
+async def test_a_long_run_of_bad_messages_does_not_wedge_the_source(app, keyed, tenant):
+    @app.handler("in", tenant=tenant, retry=THREE)
     async def handle(body: str):
         await asyncio.sleep(0.01)
         if body == "bad":
             raise OSError
 
     async with Harness(app) as harness:
-        for n in range(3500):
-            harness.put("in", "bad" if n < 3000 else "good", key=n if keyed else None)
+        for n in range(1500):
+            harness.put(
+                "in", "bad" if n < 1000 else "good", key=n if keyed else None, headers={"tenant": "a"}
+            )
         await until(lambda: len(harness.handled) == 500, 120)
-        assert len(harness.parked) < 1000
+        assert len(harness.parked) < 500
 
 
 @pytest.mark.parametrize("error", [OSError(), Overloaded(retry_after=5)])

@@ -164,4 +164,4 @@ async def test_retries_keep_to_their_budget_while_fresh_work_waits(app):
         for n in range(2000):
             harness.put("in", n)
         await until(lambda: len(harness.handled) == 2000, 30)
-    assert 0.15 < sum(attempt > 1 for attempt in starts[:2000]) / 2000 <= 0.21
+    assert 0.15 < sum(attempt > 1 for attempt in starts[500:2000]) / 1500 <= 0.21

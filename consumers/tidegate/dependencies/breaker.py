@@ -13,7 +13,7 @@ _SILENCE = 1.0
 _KEEP_COMING = 10.0
 PROBE_INTERVAL = 0.4
 # How long the messages that a successful probe jumped over may fail without reopening the breaker.
-_JUMPED_GRACE = 10.0
+_JUMPED_GRACE = 30.0
 # Stored times are rounded to milliseconds, and pass through the wall clock.
 _SLACK = 0.005
 _OUTAGES_KEPT = 64
@@ -41,7 +41,7 @@ class Breaker:
         """When the latest call to succeed had begun."""
         self.stride = 1
         """How far into the waiting messages the next jumping probe goes."""
-        self._failures = 0
+        self.failures = 0
         self._witnesses: set[Hashable] = set()
         self._tenants: set[bytes | None] = set()
         self._began = self._first_start = self._silent_since = self._latest = 0.0
@@ -52,10 +52,13 @@ class Breaker:
 
     @property
     def doubting(self) -> bool:
-        return self.is_open or self._failures > 0
+        return self.is_open or self.failures > 0
 
     def succeeded(self, count: int, latest_start: float, now: float) -> None:
         self.last_success = max(self.last_success, latest_start)
+        if not self.is_open:
+            # If the next messages succeed too, it was an outage that ended, and not a run of bad ones.
+            self._jumped >>= count // _MANY + (not self.failures)
         # A call that began before the failures did says nothing about them.
         if not self.doubting or latest_start < self._first_start:
             return
@@ -63,34 +66,38 @@ class Breaker:
             self.is_open = False
             self._outages.append((self._began, now))
             self._grace_until = now + _JUMPED_GRACE
-            self._failures = 0
-        self._failures >>= count
+            self.failures = 0
+        self.failures >>= count
         self._witnesses.clear()
-        if not self._failures:
+        if not self.failures:
             self._tenants.clear()
 
     def failed(self, witness: Witness, started: float, now: float) -> None:
         # A message that others have succeeded after is known to be bad by itself.
         if self.is_open or witness.first_failed < self.last_success or witness.identity in self._witnesses:
             return
-        if not self._failures:
+        if not self.failures:
             self._began = now
         if not self._witnesses:
             self._first_start, self._silent_since = started, now
-        needed = _MANY + (self._jumped if now < self._grace_until else 0)
+        needed = _MANY + self._excused(now)
         if len(self._witnesses) < needed:
             self._witnesses.add(witness.identity)
         if len(self._tenants) < 2:
             self._tenants.add(witness.tenant)
-        self._failures += 1
+        self.failures += 1
         self._latest = now
-        if self._failures >= needed:
+        if self.failures >= needed:
             self._open(now)
 
     def review(self, now: float, latency: float, waiting: int) -> None:
         """Open on the weaker evidence. `waiting` counts the messages that need the dependency."""
         count = len(self._witnesses)
-        if self.is_open or count < _FEW or now - self._silent_since < self.window(latency):
+        if (
+            self.is_open
+            or count < _FEW + self._excused(now)
+            or now - self._silent_since < self.window(latency)
+        ):
             return
         if waiting > count or self._latest - self._silent_since > _KEEP_COMING:
             self._open(now)
@@ -121,6 +128,9 @@ class Breaker:
             if began - _SLACK <= moment <= ended:
                 return began - _SLACK, ended
         return None
+
+    def _excused(self, now: float) -> int:
+        return self._jumped if now < self._grace_until else 0
 
     def _open(self, now: float) -> None:
         # Failures of a single tenant are for that tenant's own breaker.

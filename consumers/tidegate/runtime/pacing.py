@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tidegate.dependencies.calls import TICK
 from tidegate.reasons import Reason
 from tidegate.scheduling.aside import Relief
-from tidegate.scheduling.lanes import Lanes
+from tidegate.scheduling.lanes import TENANT, Lanes, lane_name
 
 if TYPE_CHECKING:
     from tidegate.runtime.intake import Intake
@@ -45,7 +45,8 @@ class Pacing:
             if not all(route.paused for route in intake.routes):
                 self._make_room(lanes, now, slow=rate < _READ_SPEED)
                 if lanes.held or lanes.holding.assignment.lanes:
-                    lanes.tick(now, 2 * intake.window.size, intake.byte_cap // 2)
+                    budget = min(2 * intake.window.size, intake.window.cap // 2)
+                    lanes.tick(now, budget, intake.byte_cap // 2, self._held_back())
             if now - self._returned_at >= 1:
                 self._returned_at = now
                 count = min(screen.returns(intake.window.rate) for screen in intake.screens)
@@ -57,9 +58,10 @@ class Pacing:
         before = window.requested
         if routes := [route for route in intake.routes if not route.paused]:
             share = max(route.policy.read_ahead for route in routes)
-            batches = sum(2 * (route.settings.batch_size or 0) for route in routes)
+            # Due retries come on top, or their budget would have no fresh work to make way for.
+            least = sum(2 * (route.settings.batch_size or 0) + len(route.retries) for route in routes)
             strides = [b.breaker.stride for route in routes for b in route.bulkheads if b.breaker.is_open]
-            window.fit(now, sum(route.running for route in routes), share, batches + max(strides, default=0))
+            window.fit(now, sum(route.running for route in routes), share, least + max(strides, default=0))
         else:
             window.shut()
         if intake.subscription is not None:
@@ -68,17 +70,29 @@ class Pacing:
             if intake.holding and intake.holding.countdown > 0 and intake.room() and intake.room_bytes():
                 intake.refill()
 
+    def _held_back(self) -> dict[bytes, int]:
+        most = self._intake.window.cap
+        return {
+            lane_name(TENANT, name): min(most, route.blame.ailing[name].stride)
+            if name in route.blame.open
+            else 0
+            for route in self._intake.routes
+            for name in route.queue.gated
+        }
+
     def _make_room(self, lanes: Lanes, now: float, *, slow: bool) -> None:
         intake, window, holding = self._intake, self._intake.window, lanes.holding
         running = sum(route.running for route in intake.routes)
         out_of_bytes = holding.bytes > 0.8 * intake.byte_cap
         running_here = running * intake.from_source / max(1, len(holding.held))
         full = out_of_bytes or intake.from_source - running_here > 0.4 * max(1, window.size - running)
-        # Retries do not count: a buffer full of them would leave their budget nothing to make way for.
-        ready = any(route.queue.ring and not route.paused for route in intake.routes)
+        ready = any((route.queue.ring or route.retries) and not route.paused for route in intake.routes)
         in_outage = any(bulkhead.breaker.is_open for route in intake.routes for bulkhead in route.bulkheads)
         self._stuck = self._stuck + 1 if full and slow and not in_outage else 0
-        if not ready and (full or lanes.pressed()) and not intake.undecoded:
+        gated = any(route.queue.gated for route in intake.routes)
+        if gated and full and not ready:
+            self._stuck = _STUCK_TICKS
+        if not ready and (full or (lanes.pressed() and not gated)) and not intake.undecoded:
             window.widen(window.cap)
         elif ready or not holding.held:
             window.narrow()

@@ -49,6 +49,8 @@ class _Verdict(NamedTuple):
     history: History
     example: str
     failed_at: float = 0.0
+    wait: float | None = None
+    """Before the next attempt, if there is to be one."""
 
 
 class Settlement:
@@ -58,7 +60,7 @@ class Settlement:
         self._tally = tally
         self._clock = clock
         self.doubted: list[_Verdict] = []
-        """Out of attempts, unless an outage turns out to have begun."""
+        """Failures that will be charged, unless an outage turns out to have begun."""
         self._over_budget: deque[_Verdict] = deque()
         self._refused_copies = 0
 
@@ -150,7 +152,7 @@ class Settlement:
         history = blame.refunded(job, history)
         history = history._replace(first_failed=history.first_failed or wall, error=_text(error))
         if blame.in_outage(job, now):
-            self._defer(job, history, Reason.OUTAGE, _soon(), describe(error))
+            self._defer(job, history, Reason.OUTAGE, _SHORTEST_TIER + _soon(), describe(error))
             return
         charged = history._replace(
             attempts=history.attempts + 1, spent=history.spent + job.queue.cost, last_charged=wall
@@ -163,21 +165,29 @@ class Settlement:
         if isinstance(decision, Reason):
             self._review(_Verdict(job, charged._replace(reason=decision), describe(error), now), now)
         else:
-            self._defer(
-                job, charged._replace(spent=charged.spent + decision), reason, decision, describe(error)
-            )
+            charged = charged._replace(spent=charged.spent + decision, reason=reason)
+            self._review(_Verdict(job, charged, describe(error), now, decision), now)
 
     def _review(self, verdict: _Verdict, now: float) -> None:
-        """Park a message that is out of attempts, once its last failure cannot have been an outage's."""
-        job, route = verdict.job, verdict.job.route
-        if route.blame.in_outage(job, verdict.failed_at):
-            self._defer(
-                job, route.blame.refunded(job, verdict.history), Reason.OUTAGE, _soon(), verdict.example
-            )
-        elif route.blame.in_doubt(job) and now - verdict.failed_at < 2 * Breaker.window(route.mean_time):
-            self.doubted.append(verdict)
+        """Store a charge, or park for it, once the failure is unlikely to have been the start of an outage.
+
+        Other workers could not refund it, and parking cannot be taken back.
+        """
+        job, history, example, failed_at, wait = verdict
+        blame, elapsed = job.route.blame, now - failed_at
+        failures, window = blame.failures(job), Breaker.window(job.route.mean_time)
+        if wait is None:
+            patience = 2 * window
         else:
+            patience = 0 if wait < _SHORTEST_TIER else min(wait, window + TICK) if failures > 1 else TICK
+        if blame.in_outage(job, failed_at):
+            self._defer(job, blame.refunded(job, history), Reason.OUTAGE, _SHORTEST_TIER + _soon(), example)
+        elif failures and elapsed < patience:
+            self.doubted.append(verdict)
+        elif wait is None:
             self._park_in_budget(verdict)
+        else:
+            self._defer(job, history, Reason(history.reason), max(0.0, wait - elapsed), example)
 
     def _unusable(self, job: Job, fault: Fault) -> None:
         if fault.reason is Reason.UNROUTED and job.route.settings.on_unrouted == "skip":

@@ -65,9 +65,9 @@ class Blame:
     def in_outage(self, job: Job, moment: float) -> bool:
         return any(breaker.outage_at(moment) for breaker in self._over(job))
 
-    def in_doubt(self, job: Job) -> bool:
-        """Whether recent failures may yet turn out to be an outage."""
-        return any(breaker.doubting for breaker in self._over(job))
+    def failures(self, job: Job) -> int:
+        """How many recent failures may yet turn out to be an outage."""
+        return max(breaker.failures for breaker in self._over(job))
 
     def refunded(self, job: Job, history: History) -> History:
         """`history` without the attempts that were charged during an outage."""

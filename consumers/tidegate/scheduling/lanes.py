@@ -7,7 +7,7 @@ is not open. So the earliest messages of a key are always the furthest along, an
 import hashlib
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from tidegate.scheduling.holding import Holding
@@ -30,12 +30,14 @@ def lane_name(kind: bytes, name: bytes | None) -> bytes:
 
 
 class Lane:
-    __slots__ = ("held", "moved_at", "name", "opened_at", "owner", "share", "size")
+    __slots__ = ("held", "moved_at", "name", "opened_at", "owner", "released", "share", "size")
 
     def __init__(self, name: bytes, owner: "Lanes") -> None:
         self.name = name
         self.owner = owner
         self.held = 0
+        self.released = 0
+        """How many have been settled since the last tick."""
         self.share = 0
         """How many of its messages to keep in memory."""
         self.size = 0
@@ -45,7 +47,7 @@ class Lane:
     def release(self) -> None:
         self.held -= 1
         self.owner.held -= 1
-        self.moved_at = self.owner.now
+        self.released += 1
         if self.held == self.share // 2:
             self.ask()
 
@@ -128,8 +130,12 @@ class Lanes:
         self._took(name, jobs)
         return True
 
-    def tick(self, now: float, messages: int, size: int) -> None:
-        """Split a budget, in messages and in bytes, among the lanes that are awake."""
+    def tick(self, now: float, messages: int, size: int, held_back: Mapping[bytes, int]) -> None:
+        """Split a budget, in messages and in bytes, among the lanes that are awake.
+
+        Those in `held_back` may not run freely, so they get what they have been using, plus the
+        number given, which their probes need.
+        """
         self.now = now
         open_lanes = self.holding.assignment.lanes
         while self._alarms and self._alarms[0][0] <= now:
@@ -144,6 +150,10 @@ class Lanes:
                     (self._keys if self._is_key(lane.name) else self.tenants).pop(lane.name)
                 continue
             share = messages // len(lanes)
+            if lane.name in held_back:
+                share = min(share, 4 * lane.released) + held_back[lane.name] // len(held_back)
+            if lane.released:
+                lane.released, lane.moved_at = 0, now
             share = min(share, _MOST_FOR_KEY) if self._is_key(lane.name) else max(share, _LEAST_FOR_TENANT)
             lane.share = max(1, min(share, size // len(lanes) // lane.size)) if lane.size else 1
             lane.ask()
