@@ -1,0 +1,1 @@
+"""Tidegate's speed beside the bare clients and its peers. Run `python -m benchmarks.speed --help`."""
