@@ -112,6 +112,17 @@ async def test_a_tenant_is_paused_alone_and_for_as_long_as_asked(rig):
 
 
 @virtual
+async def test_a_tenant_pause_binds_from_the_first_message(rig):
+    async with Team(rig, tenant="header:tenant") as team:
+        source = await team.source()
+        await rig.produce(source, of_tenant(b"acme", 5) + of_tenant(b"other", 1))
+        await team.app().pause(source, tenant="acme")
+        await team.start()
+        await asyncio.sleep(2)
+        assert team.count() == 1
+
+
+@virtual
 async def test_limits_replace_the_settings_until_they_are_lifted(rig):
     async with Team(rig, {"max_concurrency": 4, "adaptive": False}) as team:
         source = await team.source(2)

@@ -6,11 +6,13 @@ import sys
 import typer
 
 from tidegate.cli.check import check
+from tidegate.cli.demo import demo
 from tidegate.cli.orders import level, limit, orders, pause, resume
 from tidegate.cli.output import inert
 from tidegate.cli.parked import parked
 from tidegate.cli.replay import replay
 from tidegate.cli.run import run
+from tidegate.cli.simulate import simulate
 from tidegate.cli.top import top
 from tidegate.cli.why import why
 from tidegate.errors import TidegateError
@@ -29,7 +31,7 @@ def _tidegate() -> None:
     """Run Kafka and RabbitMQ handlers as fast as the systems behind them can bear, and no faster."""
 
 
-for command in run, check, top, why, pause, resume, limit, level, orders, replay:
+for command in demo, simulate, run, check, top, why, pause, resume, limit, level, orders, replay:
     cli.command()(command)
 cli.add_typer(parked, name="parked")
 

@@ -66,38 +66,36 @@ def _of_source(status: Status, source: SourceStatus, orders: Mapping[str, Order]
         yield "idle", "Nothing is waiting."
 
 
+def _of_tenants(route: Route, tenant: bytes | None, now: float) -> Found:
+    """Those that are held back explain the whole source only when no other has work."""
+    blame, gated = route.blame, route.queue.gated.keys()
+    waiting = {each.name for each in route.queue.ring} | gated
+    pushed_back = {name for name, until in blame.pushed_back.items() if until > now}
+    capped = gated - {*route.paused_tenants, *blame.open, *blame.pushed_back}
+    causes = [
+        (Reason.OPERATOR, {*route.paused_tenants}, "paused by an operator"),
+        (Reason.BREAKER, blame.open, "held back after many failures, and only probes run until one succeeds"),
+        (Reason.OVERLOADED, pushed_back, "waiting as long as the dependency asked"),
+        ("tenant_cap", capped, "at the `max_concurrency` or `rate` of the `[tenants]` settings"),
+    ]
+    nobody_runs = not waiting.difference(*(names for _, names, _ in causes))
+    for reason, names, state in causes:
+        if tenant is not None and tenant in names:
+            yield reason, f"This tenant is {state}."
+        elif tenant is None and nobody_runs and waiting & names:
+            yield reason, f"What waits belongs to tenants that are {state}."
+
+
 def _of_route(engine: Engine, route: Route, about: Question) -> Found:
-    governor, now, name = engine.governor, engine.clock.now(), route.handler.name
+    now, name = engine.clock.now(), route.handler.name
     tenant, cause = as_name(about.tenant), _cause(engine, route)
     if route.paused is Reason.OPERATOR:
         yield Reason.OPERATOR, "An operator has paused the source."
     if route.paused is Reason.LEVEL:
         yield Reason.LEVEL, f"{name!r} has the priority {PRIORITIES[route.rank]}, which pauses at {cause}."
-    if about.tenant is not None:
-        if tenant in route.blame.open:
-            yield (
-                Reason.BREAKER,
-                "This tenant's messages keep failing, so only probes run until one succeeds.",
-            )
-        if (wait := route.blame.pushed_back.get(tenant, 0.0) - now) > 0:
-            yield Reason.OVERLOADED, f"The dependency told this tenant to come back in {span_text(wait)}."
+    yield from _of_tenants(route, tenant, now)
     ring = [each.name for each in route.queue.ring]
-    gated = {*route.queue.gated} - {*route.paused_tenants} - route.blame.open - route.blame.pushed_back.keys()
-    if tenant in gated and about.tenant is not None:
-        yield "tenant_cap", "This tenant is at the `max_concurrency` or `rate` of its `[tenants]` settings."
-    if about.tenant is None and not ring:
-        if route.queue.gated.keys() & {*route.paused_tenants}:
-            yield Reason.OPERATOR, "What waits belongs to tenants that an operator has paused."
-        if route.queue.gated.keys() & route.blame.open:
-            yield Reason.BREAKER, "What waits belongs to tenants whose messages keep failing."
-        if route.queue.gated.keys() & route.blame.pushed_back.keys():
-            yield (
-                Reason.OVERLOADED,
-                "What waits belongs to tenants that the dependency told to come back later.",
-            )
-        if gated:
-            yield "tenant_cap", "What waits belongs to tenants that are at the caps of their settings."
-    waits = bool(ring or route.retries) if about.tenant is None else tenant in ring
+    waits = bool(ring or route.retries) if tenant is None else tenant in ring
     for bulkhead, share in route.needs:
         if bulkhead.breaker.is_open:
             yield (
@@ -114,7 +112,7 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
                 limit = f"all that {PRIORITIES[route.rank]} work may take at {cause}"
             busy = f"{bulkhead.in_flight} calls at once, {limit}, of {span_text(route.mean_time)} each"
             yield "concurrency", f"{bulkhead.name!r} is full: {busy}."
-        elif waits and governor.classifier.readings(bulkhead.name).get("push_back"):
+        elif waits and bulkhead.guarded and not bulkhead.bucket and not bulkhead.admits(now):
             yield Reason.OVERLOADED, f"{bulkhead.name!r} is pushing back, so calls to it are spaced out."
 
 

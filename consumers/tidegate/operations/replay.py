@@ -16,6 +16,7 @@ from tidegate.broker import Broker, Replay, Source
 from tidegate.clock import running_clock
 from tidegate.dependencies.rate import Bucket
 from tidegate.errors import BrokerError, ConfigError, TidegateError
+from tidegate.operations import naming
 from tidegate.operations.desk import Desk
 from tidegate.operations.findings import OWN_RATE, explain
 from tidegate.operations.orders import new_id
@@ -94,7 +95,7 @@ async def plan(
         None if since is None else moment(since, now, "since"),
         None if until is None else moment(until, now, "until"),
         {} if offsets is None else offset_ranges(offsets),
-        queue and queue.strip(),
+        None if queue is None else naming.name("queue", queue.strip()),
     )
     if not _NAME.fullmatch(wanted.name):
         raise ConfigError("A replay's name has 1 to 50 ASCII letters, digits, '-' and '_'")

@@ -1,0 +1,145 @@
+"""Choosing, redriving and purging parked messages."""
+
+import asyncio
+
+import pytest
+from pydantic import BaseModel, Field
+
+from tests.rigs import Record, eventually, on
+from tidegate import App, ConfigError, Park
+from tidegate.operations.parked import OTHER
+
+from .support import Team, now, numbered, virtual
+
+
+async def reject(message, ctx):
+    raise Park(f"No Stock {message.body.decode()}")
+
+
+async def parked_team(team, records):
+    """Parks the records, and leaves a worker running that would now handle them."""
+    source, team.work = await team.source(), reject
+    worker = await team.start()
+    await team.rig.produce(source, records)
+    counts = worker.engine.intakes[source].tally.counts
+    await eventually(lambda: counts.total() == len(records), "the parking")
+    del team.work
+    team.calls.clear()
+    return source, worker
+
+
+async def bodies(app, source, **filters):
+    return [int(each.message.body) async for each in app.parked(source, **filters)]
+
+
+@on("memory", "kafka", "rabbitmq")
+async def test_only_the_chosen_are_redriven_or_purged(rig, caplog):
+    async with Team(rig, tenant="header:tenant") as team:
+        records = [Record(b"%d" % n, headers=[("tenant", b"t%d" % (n % 3))]) for n in range(30)]
+        source, _ = await parked_team(team, records)
+        operator = team.app()
+        async with operator.connected():
+            assert await operator.redrive(source, tenant="t0") == 10
+            assert await operator.purge(source, headers={"tenant": "t1"}, limit=4) == 4
+            assert await operator.count_parked(source, by="tenant") == {"t1": 6, "t2": 10}
+        await eventually(lambda: team.count() == 10, "the redriven messages")
+        assert sorted(int(call.body) for call in team.calls) == list(range(0, 30, 3))
+        assert "Purged 4 parked messages" in caplog.text
+
+
+@virtual
+async def test_filters_all_apply(rig):
+    async with Team(rig) as team:
+        source, app = await parked_team(team, [Record(b"%d" % n, key=b"k%d" % (n % 2)) for n in range(12)])
+        await asyncio.sleep(10)
+        (third,) = [each.id async for each in app.parked(source, error="stock 2")]
+        assert await bodies(app, source, ids=[third, "none"]) == [2]
+        assert await bodies(app, source, ids=[]) == []
+        assert await bodies(app, source, contains="1", key="k1") == [1, 11]
+        assert await bodies(app, source, reason=" Rejected", until="5s", limit=2) == [0, 1]
+        assert await bodies(app, source, reason="exhausted") == []
+        assert await bodies(app, source, since="5s") == []
+
+
+@virtual
+async def test_counting_by_error_is_bounded(rig):
+    async with Team(rig) as team:
+        source, app = await parked_team(team, numbered(1100))
+        counts = await app.count_parked(source, by="error")
+        assert (len(counts), counts[OTHER], counts.total()) == (1001, 100, 1100)
+
+
+@virtual
+async def test_a_tenant_in_the_body_is_found_even_if_the_body_is_invalid(rig):
+    class Charge(BaseModel):
+        shop: str = Field(alias="shopId")
+        cents: int
+
+    app = App(rig.broker(), group=rig.group)
+
+    @app.handler("charges", tenant="body:shopId")
+    async def charge(body: Charge):
+        raise Park("no")
+
+    await rig.produce("charges", [b'{"shopId":"a","cents":1}', b'{"shopId":"a"}', b"{"])
+    async with app.running():
+        await asyncio.sleep(10)
+    assert await app.count_parked("charges", by="tenant") == {"a": 2, "": 1}
+
+
+@virtual
+async def test_an_interrupted_redrive_goes_on_without_loss_or_repeat(rig):
+    async with Team(rig) as team:
+        source, _ = await parked_team(team, numbered(200))
+        task = asyncio.create_task(team.app().redrive(source, rate="20/s"))
+        assert await team.rate(5) == pytest.approx(20, rel=0.05)
+        task.cancel()
+        await asyncio.wait([task])
+        await team.app().redrive(source)
+        await asyncio.sleep(2)
+        assert sorted(int(call.body) for call in team.calls) == list(range(200))
+
+
+@virtual
+async def test_a_redrive_keeps_to_the_workers_pace_and_waits_out_a_pause(rig):
+    async with Team(rig, {"max_concurrency": 2}) as team:
+        source, worker = await parked_team(team, numbered(600))
+        team.work = lambda *_: asyncio.sleep(0.04)
+        notes, began = [], now()
+        await worker.pause(source, duration=5)
+        task = asyncio.create_task(team.app().redrive(source, on_progress=notes.append))
+        await asyncio.sleep(4)
+        assert notes[-1].done == 0
+        assert "operator" in notes[-1].waiting
+        while not task.done():
+            assert notes[-1].done - team.count() <= 50
+            await asyncio.sleep(0.1)
+        assert now() - began < 5 + 1.5 * 600 / 50
+
+
+@virtual
+async def test_a_redrive_needs_no_worker(rig, caplog):
+    async with Team(rig) as team:
+        source, worker = await parked_team(team, numbered(30))
+        await team.stop(worker)
+        assert await team.app().redrive(source) == 30
+        assert "will wait for one" in caplog.text
+        await team.start()
+        await eventually(lambda: team.count() == 30)
+
+
+@on("memory")
+@pytest.mark.parametrize(
+    ("filters", "complaint"),
+    [
+        ({"reason": "exausted"}, "did you mean 'exhausted'"),
+        ({"tennant": "a"}, "did you mean 'tenant'"),
+        ({"tenant": "a"}, "has no tenant="),
+        ({"error": ""}, "would match every message"),
+        ({"contains": ""}, "would match every message"),
+        ({"limit": 0}, "expected 1 or more"),
+    ],
+)
+async def test_a_bad_filter_purges_nothing(rig, filters, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        await Team(rig).app(["orders"]).purge("orders", **filters)
