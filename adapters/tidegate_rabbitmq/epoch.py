@@ -45,7 +45,7 @@ class Epoch:
         self.state = State(link, topology.state.name)
         self.state.tail.channel.on_lost = self.lose
         self.histories = Histories(self.state)
-        self.most_room = sink.room_bytes()
+        self.most_room = 0
         """The most bytes that the sink has had room for, which is about its cap."""
         self.outsize = 0.0
         """The size of messages that came too large for their window, for the next epoch to start from."""

@@ -58,8 +58,11 @@ class Intake:
 
     def advance(self) -> None:
         self._soon = False
-        self._deliver()
-        if self._epoch.delivering:
+        epoch = self._epoch
+        if epoch.delivering:
+            epoch.most_room = max(epoch.most_room, epoch.sink.room_bytes())
+            self._deliver()
+        if epoch.delivering:
             self._steer()
 
     def tick(self) -> None:
@@ -117,9 +120,7 @@ class Intake:
             self._epoch.sink.deliver(batch)  # type: ignore[arg-type]
 
     def _steer(self) -> None:
-        epoch = self._epoch
-        room = max(epoch.sink.room_bytes(), 0)
-        epoch.most_room = max(epoch.most_room, room)
+        room = max(self._epoch.sink.room_bytes(), 0)
         behind_front = (
             self.front is not None and len(self.front.unacked) - self.front.shelved >= self.read_ahead
         )

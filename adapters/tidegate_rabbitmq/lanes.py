@@ -21,6 +21,8 @@ from tidegate_rabbitmq.topology import Kind
 _IDLE_TICKS = 5
 # A channel each, and a connection has 2,047.
 _MAX_LANES = 1024
+# A queue has no way in at its front, so what goes back there stays in memory, outside the sink's count.
+_FRONT_BYTES = 8 << 20
 
 
 class Lanes:
@@ -89,7 +91,7 @@ class Lanes:
         self, name: bytes, messages: Sequence[RabbitMessage], ahead: Sequence[RabbitMessage]
     ) -> bool:
         lane = self._named.get(name) or self._take_free()
-        if lane is None:
+        if lane is None or not self._can_put_back(lane, messages):
             return False
         if name not in self.counts:
             self._rename(lane, name)
@@ -127,6 +129,13 @@ class Lanes:
     async def flush(self) -> None:
         if writing := [lane.writing for lane in self._pool if lane.writing]:
             await asyncio.wait(writing)
+
+    def _can_put_back(self, lane: Lane, messages: Sequence[RabbitMessage]) -> bool:
+        back = [each for each in messages if each.feed is lane.feed and each.lane == lane.name]
+        if not back or all(each in lane.ahead for each in back):
+            return True
+        fronts = itertools.chain(back, *(each.front for each in self._pool))
+        return sum(len(each.body) for each in fronts) <= _FRONT_BYTES
 
     def _lane(self, index: int) -> Lane:
         while len(self._pool) <= index:

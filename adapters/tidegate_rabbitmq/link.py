@@ -216,7 +216,8 @@ def _explain(error: BaseException) -> str:
             return _explain(cause)
     if isinstance(error, OSError):
         return str(error) or type(error).__name__
-    if "Timeout" in type(error).__name__:
+    # pika aborts the opening itself when its time is up.
+    if "Timeout" in type(error).__name__ or isinstance(error, exceptions.ConnectionOpenAborted):
         return "no answer in time"
     if isinstance(error, exceptions.StreamLostError):
         return "the other end closed the connection"

@@ -1,7 +1,6 @@
 """A replay's range, and how far it has come: of a backlog queue, or of a stream."""
 
 import asyncio
-import contextlib
 import math
 from abc import ABC, abstractmethod
 from datetime import UTC, datetime
@@ -9,6 +8,7 @@ from typing import Any
 
 from tidegate.broker import Replay, Source
 from tidegate.errors import BrokerError, ConfigError
+from tidegate_rabbitmq.channel import Channel
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.link import Link
@@ -16,8 +16,8 @@ from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.topology import Kind, kind_of
 
 _KEY = "replay"
-# A stream does not say that it has nothing to send. This much silence is taken to mean it.
-_SILENCE = 1.0
+# Seconds to wait for a stream's last message: when it seems empty, when it does not, and between looks.
+_SILENCE, _PATIENCE, _POLL = 2, 30, 0.01
 # The last chunk is sent whole, and holds at most this many messages.
 _CHUNK = 0xFFFF
 # After a crash, this many messages beyond the checkpoint may have been running.
@@ -42,43 +42,41 @@ async def check_replay(link: Link, source: Source, replay: Replay) -> Kind:
 
 async def measure(link: Link, queue: str, kind: Kind, replay: Replay) -> range:
     """The offsets to read. A backlog queue's messages count from 0."""
+    count = await link.count(queue)
     if kind != "stream":
-        return range(await link.count(queue))
-    last = await _offset(link, queue, "last")
-    if last is None:
-        return range(0)
+        return range(count)
     since = "first" if replay.since is None else _moment(math.floor(replay.since))
-    start = await _offset(link, queue, since)
-    stop = None if replay.until is None else await _offset(link, queue, _moment(math.ceil(replay.until)))
-    wanted = replay.offsets.get(0, range(last + 1))
-    stop = min(last + 1, wanted.stop, last + 1 if stop is None else stop)
-    return range(min(max(stop if start is None else start, wanted.start), stop), stop)
+    until = "next" if replay.until is None else _moment(math.ceil(replay.until))
+    async with link.channel() as one, link.channel() as two, link.channel() as three:
+        starts, stops = await _watch(one, queue, since, 1), await _watch(two, queue, until, 1)
+        lasts = await _watch(three, queue, "last", _CHUNK)
+        # The count is up to some seconds old, so an empty stream is known only by its silence.
+        for _ in range(round((_PATIENCE if count else _SILENCE) / _POLL)):
+            if lasts:
+                break
+            await asyncio.sleep(_POLL)
+        # The stream answers its readers in turn, and a channel's replies follow what it has begun to send.
+        for channel in (three, one, two) * 2:
+            await channel.call(channel.pika.basic_qos)
+    if not lasts:
+        if count:
+            raise BrokerError(f"The RabbitMQ stream {queue!r} does not deliver")
+        return range(0)
+    wanted = replay.offsets.get(0, range(lasts[-1] + 1))
+    stop = min(lasts[-1] + 1, wanted.stop, *stops[:1])
+    return range(min(max(starts[0] if starts else stop, wanted.start), stop), stop)
 
 
 def _moment(seconds: int) -> datetime:
     return datetime.fromtimestamp(min(max(seconds, 0), _YEAR_9999), UTC)
 
 
-async def _offset(link: Link, stream: str, position: str | datetime) -> int | None:
-    """The offset of the first message from there on, or for "last" of the very last."""
+async def _watch(channel: Channel, stream: str, position: str | datetime, most: int) -> list[int]:
+    """A list that grows with the offsets of the messages from there on."""
     offsets: list[int] = []
-    arrived = asyncio.Event()
-
-    def note(messages: list[RabbitMessage]) -> None:
-        offsets.append(messages[-1 if position == "last" else 0].stream_offset())
-        arrived.set()
-
-    async with link.channel() as channel:
-        channel.receive(note)
-        await channel.consume(
-            stream, _CHUNK if position == "last" else 1, arguments={"x-stream-offset": position}
-        )
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(arrived.wait(), _SILENCE)
-        # The channel's own process reads the stream, so its replies come after what it has begun to send.
-        for _ in range(2):
-            await channel.call(channel.pika.basic_qos)
-    return offsets[-1 if position == "last" else 0] if offsets else None
+    channel.receive(lambda messages: offsets.extend(message.stream_offset() for message in messages))
+    await channel.consume(stream, most, arguments={"x-stream-offset": position})
+    return offsets
 
 
 class Progress(ABC):

@@ -10,12 +10,14 @@ import asyncio
 from tidegate_rabbitmq.copies import wrap
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.feed import Feed
+from tidegate_rabbitmq.lane import read_record
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.topology import Kind
 
-# After a broker crash a classic queue calls every message redelivered. No owner held this many.
+# After a broker crash a classic queue calls every message redelivered. An owner holds up to twice its
+# read-ahead, and by default that stays far below these.
 _MAX_MESSAGES = 50_000
-_MAX_BYTES = 512 << 20
+_MAX_BYTES = 256 << 20
 _STEP_BYTES = 4 << 20
 _MAX_STEP = 2000
 # The lock and the held messages are freed by the same event, but by different processes of the broker.
@@ -26,9 +28,7 @@ async def take_returned(epoch: Epoch, feed: Feed, kind: Kind, *, everything: boo
     """Put what earlier owners held, and maybe a few more, into `feed.waiting` in its first order."""
     taken: list[RabbitMessage] = []
     arrived, feed.on_arrival = feed.on_arrival, lambda _, messages: taken.extend(messages)
-    # An owner holds up to one and a half times its cap.
-    budget = min(2 * epoch.most_room + _STEP_BYTES, _MAX_BYTES)
-    step = 1
+    budget, step = _MAX_BYTES, 1
     while count := min(await epoch.link.count(feed.queue), step):
         before = len(taken)
         await feed.pull(count)
@@ -51,7 +51,9 @@ async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> None:
         if not depth or not depth.consumers:
             break
         await asyncio.sleep(pause)
-    await take_returned(epoch, source, kind)
+    # A classic queue keeps its order, so it is only searched for messages that come before a lane's.
+    if kind == "quorum" or any(read_record(value)[1] for value in epoch.state.values.values()):
+        await take_returned(epoch, source, kind)
     at_risk = []
     while kind == "quorum" and source.waiting and epoch.at_risk(source.waiting[0]):
         at_risk.append(source.waiting.popleft())

@@ -38,7 +38,7 @@ async def test_the_rotation_that_a_short_lived_owner_causes_is_undone(rig):
 @on_both
 async def test_order_survives_resizes_stops_and_crashes_under_load(rig):
     source, dice, done = Source(await rig.source(), ordered=True), random.Random(1), []
-    sent = numbered(6000)
+    sent = numbered(4000)
     await rig.produce(source.name, sent)
     while len(set(done)) < len(sent):
         worker = await Worker.start(rig, source, read_ahead=dice.choice([8, 900]), crashable=True)

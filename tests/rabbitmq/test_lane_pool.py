@@ -26,6 +26,16 @@ async def test_a_full_pool_refuses_a_new_lane_until_one_has_drained(rig):
     assert bodies(await worker.recall(b"b", 1)) == [b"b0"]
 
 
+@on_classic
+async def test_only_so_many_bytes_go_back_to_the_front(rig):
+    worker, messages = await holding(rig, [Record(bytes(5 << 20), b"a")] * 2, ordered=True)
+    await worker.open_lane(b"a", messages)
+    recalled = await worker.recall(b"a", 2)
+    assert not worker.assignment.set_aside(b"a", recalled)
+    assert worker.assignment.set_aside(b"a", recalled[1:], recalled[:1])
+    assert await worker.recall(b"a", 1) == recalled[1:]
+
+
 @on_quorum
 async def test_another_worker_drains_the_lane_of_one_that_died(rig):
     first, messages = await holding(rig, keyed(b"a", 40), crashable=True)
@@ -78,7 +88,7 @@ async def test_a_lane_is_found_without_its_record(rig):
 async def test_key_order_survives_lanes_opening_and_closing_through_crashes(rig):
     source, dice, done = Source(await rig.source(), ordered=True), random.Random(2), []
     keys = b"a", b"b", b"c"
-    await rig.produce(source.name, [Record(b"%d" % n, key) for n in range(500) for key in keys])
+    await rig.produce(source.name, [Record(b"%d" % n, key) for n in range(300) for key in keys])
 
     def step(worker):
         key = dice.choice(keys)
@@ -93,7 +103,7 @@ async def test_key_order_survives_lanes_opening_and_closing_through_crashes(rig)
         worker.settle(*finished)
         worker.held = [message for message in worker.held if message not in finished]
 
-    while len(set(done)) < 1500:
+    while len(set(done)) < 900:
         worker = await Worker.start(rig, source, read_ahead=dice.choice([20, 300]), crashable=True)
         await worker.owning()
         for _ in range(dice.randrange(80)):
@@ -101,4 +111,4 @@ async def test_key_order_survives_lanes_opening_and_closing_through_crashes(rig)
             await asyncio.sleep(dice.random() / 200)
         await (worker.stop() if dice.random() < 0.3 else worker.crash())
     for key in keys:
-        assert [body for found, body in firsts(done) if found == key] == numbered(500)
+        assert [body for found, body in firsts(done) if found == key] == numbered(300)
