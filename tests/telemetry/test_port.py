@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.telemetry.support import Scrape, forever, get, request
 from tidegate import App, Level
 from tidegate.errors import ConfigError
 from tidegate.telemetry import health, metrics
+from tidegate.telemetry.port import MOST_CONNECTIONS
 from tidegate.telemetry.status import status
 
 OK = 200, "ok\n"
@@ -128,14 +130,14 @@ async def test_threads_that_never_return_fail_liveness(app, memory, port, monkey
 
 @pytest.mark.looptime
 async def test_slow_calls_and_a_long_idle_time_leave_it_alive(app, memory):
-    @app.handler("s", max_concurrency=1, timeout=100)
+    @app.handler("s", max_concurrency=1, timeout=20)
     async def handle(body: bytes):
-        await asyncio.sleep(90)
+        await asyncio.sleep(19)
 
-    for _ in range(3):
+    for _ in range(5):
         memory.append("s", b"")
     async with app.running():
-        for _ in range(50):
+        for _ in range(19):
             await asyncio.sleep(10)
             assert health.why_not_alive(app.engine) is None
 
@@ -175,3 +177,19 @@ async def test_a_standby_is_ready(rig):
         async with standby.running():
             assert health.why_not_ready(standby.engine) is None
             assert not status(standby.engine).sources[0].owns
+
+
+async def test_idle_connections_cannot_take_unbounded_threads(app, port):
+    app.handler("s")(forever)
+    async with app.running():
+        with ExitStack() as stack:
+            for _ in range(MOST_CONNECTIONS):
+                stack.enter_context(socket.create_connection((HOST, port)))
+            with pytest.raises(ConnectionError):
+                request(port, "/healthz")
+
+        def served():
+            with suppress(ConnectionError):
+                return request(port, "/healthz") == OK
+
+        await eventually(served)

@@ -12,7 +12,7 @@ SLOW_FROM, SLOW_UNTIL, SLOWDOWN = 9.0, 16.0, 8
 TIMEOUT = 1.0
 
 REPORTS = 3000
-FLOOD_AT, FLOOD = 3.0, 3000
+FLOOD_AT, FLOOD = 3.0, 2500
 NOISY = "noisy"
 QUIET_TENANTS, QUIET_RATE = 20, 20
 # The last payment comes early enough for any consumer that has caught up to finish it.

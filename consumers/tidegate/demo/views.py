@@ -21,7 +21,7 @@ _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _CAPACITY = story.SLOTS / story.CALL_TIME
 _LONG_WAIT = 8.0
 _LABELS, _FIGURES = 24, 9
-_LOG_LINES = 4
+_LOG_LINES = 3
 
 
 class _Chart(NamedTuple):
@@ -74,7 +74,7 @@ class LiveView:
         lines = [title, Text(), *(self._chart(chart, options) for chart in _ENGINE), Text()]
         lines += [Text("A quiet tenant waits"), *(self._chart(chart, options) for chart in _WAITS), Text()]
         log = [Text(log_line(*line), "dim") for one in self._frames for line in one.log][-_LOG_LINES:]
-        for line in lines + log:
+        for line in lines:
             line.truncate(options.max_width, overflow="crop")
         yield Group(*lines, _sources(frame), Text(), *log)
 
