@@ -10,13 +10,16 @@ from tidegate.broker import DELAY_TIERS, Destination, Source, side_name
 from tidegate.errors import BrokerError, ConfigError
 from tidegate_kafka import protocol
 from tidegate_kafka.cluster import Cluster
-from tidegate_kafka.protocol import Partition, check
+from tidegate_kafka.protocol import KafkaError, Partition, check
+from tidegate_kafka.tasks import persist
 
 _TOPIC_RESOURCE = 2
 _NAME = re.compile(r"[A-Za-z0-9._-]+")
 _LONGEST_NAME = 249
 _BROKER_DEFAULT = -1
 _USUAL_REPLICAS = 3
+# A busy broker can be many seconds behind its controller.
+_CREATION_PATIENCE = 60.0
 _MIB = 1 << 20
 # Tidegate's own headers: two texts of 500 bytes, a topic name, and a dozen numbers.
 _HEADERS_BYTES = 4096
@@ -129,7 +132,7 @@ async def ensure(cluster: Cluster, specs: Sequence[Spec], source: str | None = N
     found = await examine(cluster, specs)
     if missing := [spec for spec, each in zip(specs, found, strict=True) if each.status == "missing"]:
         await _create(cluster, missing, source)
-        found = await cluster.persist(lambda: _examine_created(cluster, specs), ())
+        found = await persist(lambda: _examine_created(cluster, specs), _CREATION_PATIENCE)
     if unsafe := [each for each in found if each.status != "ok"]:
         raise UnsafeError(unsafe)
 
@@ -145,8 +148,11 @@ async def trim(cluster: Cluster, below: Mapping[Partition, int]) -> None:
 async def _examine_created(cluster: Cluster, specs: Sequence[Spec]) -> list[Destination]:
     """Brokers hear of a new topic a moment after the controller has made it."""
     found = await examine(cluster, specs)
-    for spec in specs:
-        cluster.topic(spec.name)
+    for name, status, _ in found:
+        if status == "missing":
+            raise KafkaError(
+                protocol.UNKNOWN_TOPIC, f"The topic {name!r} was created", "no broker shows it yet"
+            )
     return found
 
 
