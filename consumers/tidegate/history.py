@@ -24,6 +24,8 @@ class History(NamedTuple):
     """How often a process died while it may have been running the message."""
     deaths_alone: int = 0
     """How many of those deaths came while nothing else was running."""
+    deferred_at: float = 0.0
+    """Wall time at which `due` was set, which shows when a clock has gone back since."""
     reason: str = ""
     error: str = ""
 

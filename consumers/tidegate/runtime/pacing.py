@@ -44,7 +44,7 @@ class Pacing:
         if lanes is not None and not lanes.holding.ending:
             if not all(route.paused for route in intake.routes):
                 self._make_room(lanes, now, slow=rate < _READ_SPEED)
-                if lanes.held or lanes.holding.assignment.lanes:
+                if lanes.in_use:
                     budget = min(2 * intake.window.size, intake.window.cap // 2)
                     lanes.tick(now, budget, intake.byte_cap // 2, self._held_back())
             if now - self._returned_at >= 1:
@@ -61,7 +61,9 @@ class Pacing:
             # Due retries come on top, or their budget would have no fresh work to make way for.
             least = sum(2 * (route.settings.batch_size or 0) + len(route.retries) for route in routes)
             strides = [b.breaker.stride for route in routes for b in route.bulkheads if b.breaker.is_open]
-            window.fit(now, sum(route.running for route in routes), share, least + max(strides, default=0))
+            running = sum(route.running for route in routes)
+            recalled = intake.lanes.reserved if intake.lanes else 0
+            window.fit(now, running, share, least + max(strides, default=0), recalled)
         else:
             window.shut()
         if intake.subscription is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ _BUDGET_AT_MOST = 1000
 # A shorter wait has no tier, so it is spent in memory.
 _SHORTEST_TIER = DELAY_TIERS[1]
 _LONGEST_BACK_OFF = 5.0
+_SURVIVORS_KEPT = 10_000
 # uvloop rounds a timer to the nearest millisecond, and a retry is never early.
 _TIMER_SLACK = 0.001
 
@@ -63,6 +64,7 @@ class Settlement:
         """Failures that will be charged, unless an outage turns out to have begun."""
         self._over_budget: deque[_Verdict] = deque()
         self._refused_copies = 0
+        self._survivors: dict[Hashable, bool] = {}
 
     def failed(self, job: Job, error: BaseException) -> None:
         """The handler raised `error`, or timed out."""
@@ -82,8 +84,14 @@ class Settlement:
 
     def resume(self, job: Job) -> None:
         """A job with a history has become the head of its key."""
-        history = job.history or NO_HISTORY
-        wait = history.due - self._clock.wall()
+        history, wall = job.history or NO_HISTORY, self._clock.wall()
+        if history.deferred_at > wall + _SHORTEST_TIER:
+            # This clock has gone back, or the other host's is fast. The whole wait is the most that is left.
+            history = history._replace(due=history.due - history.deferred_at + wall, deferred_at=wall)
+        if history.deaths and self._survivors.pop(_identity(job), False):
+            # It stays a suspect, so that its stored mark is overwritten before it runs.
+            history = history._replace(deaths=1, deaths_alone=0)
+        job.history, wait = history, history.due - wall
         if type(job.body) is Fault:
             self._unusable(job, job.body)
         elif history.deaths_alone >= 2:
@@ -96,7 +104,7 @@ class Settlement:
             self._ready(job)
 
     def park(self, job: Job, history: History, example: str = "") -> None:
-        history = history._replace(due=0.0)
+        history = history._replace(due=0.0, deferred_at=0.0)
 
         async def store() -> None:
             await job.holding.assignment.park(job.message, history)
@@ -124,6 +132,12 @@ class Settlement:
                 self._park_in_budget(verdict)
         if not self._over_budget:
             self._tally.trouble(Reason.PARKING_BUDGET, None)
+
+    def survived(self, job: Job) -> None:
+        """A suspect's assignment ended while it ran. Its mark may stay stored, but nothing died."""
+        self._survivors[_identity(job)] = True
+        if len(self._survivors) > _SURVIVORS_KEPT:
+            del self._survivors[next(iter(self._survivors))]
 
     def forget_released(self) -> None:
         self._over_budget = deque(one for one in self._over_budget if one.job in one.job.holding.held)
@@ -207,7 +221,8 @@ class Settlement:
             self._tally.trouble(Reason.PARKING_BUDGET, detail)
 
     def _defer(self, job: Job, history: History, reason: Reason, wait: float, example: str = "") -> None:
-        history = job.history = history._replace(due=self._clock.wall() + wait, reason=reason)
+        wall = self._clock.wall()
+        history = job.history = history._replace(due=wall + wait, deferred_at=wall, reason=reason)
         self._count("deferred", job, history, example)
         assignment = job.holding.assignment
         if job.key is None and wait >= _SHORTEST_TIER:
@@ -256,6 +271,10 @@ def _spawn(job: Job, work: Coroutine[Any, Any, None]) -> None:
     task = asyncio.get_running_loop().create_task(work)
     job.holding.tasks.add(task)
     task.add_done_callback(job.holding.tasks.discard)
+
+
+def _identity(job: Job) -> Hashable:
+    return job.message.id, hash(job.message.body)
 
 
 def _soon() -> float:

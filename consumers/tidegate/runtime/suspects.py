@@ -27,7 +27,7 @@ class Suspects:
         self._isolating = 0
 
     @asynccontextmanager
-    async def watching(self, job: Job) -> AsyncIterator[None]:
+    async def watching(self, job: Job, survived: Callable[[Job], None]) -> AsyncIterator[None]:
         """Wraps the run of a job, or batch, that has a suspect among its members."""
         marks = {one: one.history for one in job.members if one.history and one.history.deaths}
         deaths = max(history.deaths for history in marks.values())
@@ -42,6 +42,8 @@ class Suspects:
             yield
         except asyncio.CancelledError:
             if job.holding.ending:
+                for one in marks:
+                    survived(one)
                 await _store(marks)
             raise
         else:
@@ -51,6 +53,9 @@ class Suspects:
         finally:
             if isolation is not None:
                 isolation.cancel()
+            if job.holding.ending:
+                for one in marks:
+                    survived(one)
 
     async def _isolate(self, marks: dict[Job, History], deaths: int, ready: asyncio.Future[None]) -> None:
         loop = asyncio.get_running_loop()

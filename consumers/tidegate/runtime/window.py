@@ -37,12 +37,15 @@ class Window:
     def narrow(self) -> None:
         self.extra *= 0.95
 
-    def fit(self, now: float, running: int, share: float, least: int) -> None:
-        """`share` is the policy's, and `least` what batches and probes need whatever it says."""
+    def fit(self, now: float, running: int, share: float, least: int, recalled: int) -> None:
+        """`share` is the policy's, and `least` what batches and probes need whatever it says.
+
+        An adapter's read-ahead counts every held message, so those `recalled` from lanes come on top.
+        """
         ahead = max(_LEAST_AT_ANY_LEVEL, share * max(_LEAST, self.rate * _AHEAD, running / 2))
         self.size = min(self.cap, int(running + ahead + self.extra) + least)
         self.step = max(1, min(self.size - running, int(ahead)) // 3)
-        wanted = min(self.cap, 1 << math.ceil(math.log2(self.size + self._passing * _AHEAD)))
+        wanted = min(self.cap, _rounded_up(self.size + self._passing * _AHEAD)) + _rounded_up(recalled)
         if wanted >= self.requested:
             self._needed_at = now
         if wanted > self.requested or now - self._needed_at > _SHRINK_AFTER:
@@ -50,3 +53,8 @@ class Window:
 
     def shut(self) -> None:
         self.size = self.requested = 0
+
+
+def _rounded_up(count: float) -> int:
+    """To a power of two, so that the adapter hears of few changes."""
+    return 1 << math.ceil(math.log2(count)) if count else 0

@@ -163,7 +163,7 @@ class Worker:
         if not any(member.history and member.history.deaths for member in job.members):
             return await route.call(job)
         self.started = self.deadline = math.inf
-        async with self._pool.suspects.watching(job):
+        async with self._pool.suspects.watching(job, self._pool.settlements[route].survived):
             holding = job.holding
             while not holding.ending and holding.clock.now() > holding.assignment.lease:  # noqa: ASYNC110
                 await asyncio.sleep(_SLICE * 10)

@@ -96,7 +96,7 @@ class Blame:
         alone = other == tenant or now - at > _TOGETHER
         if retry_after and len(self.pushed_back) < _TENANTS_KEPT:
             self.pushed_back[tenant] = now + retry_after
-        if not (alone and retry_after) or not job.route.queue.ring:
+        if not (alone and retry_after) or job.route.queue.has_one_tenant():
             bulkhead.pushed_back(started, None)
 
     def _breaker(self, tenant: bytes) -> Breaker:

@@ -8,7 +8,7 @@ import hashlib
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from tidegate.scheduling.holding import Holding
 from tidegate.scheduling.job import Job
@@ -157,6 +157,16 @@ class Lanes:
             share = min(share, _MOST_FOR_KEY) if self._is_key(lane.name) else max(share, _LEAST_FOR_TENANT)
             lane.share = max(1, min(share, size // len(lanes) // lane.size)) if lane.size else 1
             lane.ask()
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.holding.assignment.lanes or self.tenants or self._keys)
+
+    @property
+    def reserved(self) -> int:
+        """The most that may be held from lanes before the next tick."""
+        active = chain(self.tenants.values(), islice(self._keys.values(), _MOST_ACTIVE_KEYS))
+        return self.held + sum(max(0, lane.share - lane.held) for lane in active)
 
     def pressed(self) -> bool:
         """Whether some tenant's lane has more to give than it may hold."""

@@ -82,6 +82,9 @@ class FairQueue:
     def count(self) -> int:
         return sum(len(tenant.ready) for tenant in self.ring)
 
+    def has_one_tenant(self) -> bool:
+        return len(self._tenants) <= 1
+
     def bring_forward(self, position: int) -> None:
         """Make the job at `position`, counted across tenants, the next one."""
         for _ in range(len(self.ring)):

@@ -1,0 +1,51 @@
+"""`tidegate run`: each way to start it wrongly gives one clear line."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.brokers import free_port
+
+APP = """
+from tidegate import App
+app = App(group="g")
+
+@app.handler("in")
+async def handle({parameters}): ...
+"""
+
+
+def run(folder, url, name="worker:app", parameters="body: bytes", prelude="", **variables):
+    (folder / "worker.py").write_text(prelude + APP.format(parameters=parameters))
+    env = os.environ | {"TIDEGATE_BROKER": url} | variables
+    command = [sys.executable, "-m", "tidegate", "run", name]
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=90)
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1), result.stderr
+    assert "hunter2" not in result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "message"),
+    [
+        ("rabbit://me:hunter2@127.0.0.1", {}, "must start with one of amqp://"),
+        ("amqp://me:hunter2@127.0.0.1:port", {}, "port"),
+        (f"amqp://me:hunter2@127.0.0.1:{free_port()}", {}, "127.0.0.1"),
+        (f"kafka://127.0.0.1:{free_port()}", {}, "127.0.0.1"),
+        ("kafka://127.0.0.1:1", {"prelude": "import sys; sys.modules['aiokafka'] = None"}, "'kafka' extra"),
+        ("memory://", {"TIDEGATE_GRASE": "1"}, "did you mean 'grace'"),
+        ("memory://", {"parameters": "body: bytes, db"}, "nothing can be passed for 'db'"),
+        ("memory://", {"name": "absent:app"}, "no module 'absent'"),
+        ("memory://", {"name": "worker.py:handle"}, "try worker:app"),
+    ],
+    ids=["scheme", "port", "no rabbitmq", "no kafka", "extra", "setting", "signature", "module", "attribute"],
+)
+def test_a_mistake_gives_one_line(tmp_path, url, options, message):
+    assert message in run(tmp_path, url, **options)
+
+
+def test_a_wrong_password_gives_one_line(tmp_path, rabbitmq_url):
+    url = f"amqp://guest:hunter2@{rabbitmq_url.rpartition('@')[2]}"
+    assert "password" in run(tmp_path, url)
