@@ -28,7 +28,7 @@ _HOLD_SHARE, _DRAIN_SHARE = 0.7, 0.15
 # For each of the steps of a close that wait for a confirm.
 _STEP_TIMEOUT = 2.5
 # Other workers' delayed messages show in the backlog within this many seconds.
-_EMPTY_TIER_TIME = 15
+_EMPTY_TIER_TIME = 60
 # Longer than a message takes from one queue to the next, when it is counted in neither.
 _TRANSIT_TIME = 0.5
 
@@ -179,7 +179,8 @@ class RabbitAssignment:
     async def _keep_up(self) -> None:
         epoch = self._epoch
         while True:
-            await asyncio.sleep(1)
+            # On the second, so that all of a worker's sources share one wake-up.
+            await asyncio.sleep(_until_next_second())
             self.intake.tick()
             epoch.histories.sweep()
             epoch.state.refresh()
@@ -188,3 +189,8 @@ class RabbitAssignment:
                 await self._lanes.tick()
                 if self.intake.progress and not epoch.link.blocked:
                     await self.intake.progress.save()
+
+
+def _until_next_second() -> float:
+    now = asyncio.get_running_loop().time()
+    return round(now) + 1 - now

@@ -17,8 +17,9 @@ from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.takeover import take_returned
 from tidegate_rabbitmq.topology import Kind
 
-# Ticks between looks at an empty queue, where a dead worker's messages may have come back.
-_IDLE_TICKS = 5
+# Ticks between looks at an empty queue: one where a dead worker's messages may come back, and one where only
+# a stray could.
+_IDLE_TICKS, _UNUSED_TICKS = 5, 60
 # A channel each, and a connection has 2,047.
 _MAX_LANES = 1024
 # A queue has no way in at its front, so what goes back there stays in memory, outside the sink's count.
@@ -123,7 +124,9 @@ class Lanes:
                 lane.feed.top_up()
             if lane.count:
                 self._watched[lane] = self._ticks + _IDLE_TICKS
-            if self._ticks <= self._watched.get(lane, 0) or not self._ticks % _IDLE_TICKS:
+            shared = lane.name is not None and not self._epoch.topology.exclusive
+            period = _IDLE_TICKS if shared else _UNUSED_TICKS
+            if self._ticks <= self._watched.get(lane, 0) or not self._ticks % period:
                 await lane.look()
 
     async def flush(self) -> None:

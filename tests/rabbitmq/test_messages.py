@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 from pika import BasicProperties
 
-from tests.contract.support import FAILED, REJECTED, Worker, bodies, holding, look, parked
+from tests.contract.support import FAILED, REJECTED, Worker, bodies, holding, look, parked, successor
 from tests.contract.test_copies import round_trip
 from tests.rigs import Record
 from tidegate.broker import Source
@@ -104,7 +104,8 @@ async def test_a_foreign_message_in_a_side_queue_is_handled_as_it_is(rig):
         await worker.broker.publish(side(rig, worker.source, purpose), purpose.encode(), None, [])
     await worker.saw(b"retry")
     assert bodies(each.message for each in await parked(worker.broker, worker.source)) == [b"parked"]
-    await worker.saw(b"lane-0")
+    await worker.stop()
+    await (await successor(worker)).saw(b"lane-0")
 
 
 @on_classic
