@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BENCH_VENV ?= .venv-bench
 
-.PHONY: help demo test soak lint brokers
+.PHONY: help demo test soak lint brokers bench
 
 help:
 	@echo "make demo     watch Tidegate meet an overload; needs no broker"
@@ -10,6 +11,7 @@ help:
 	@echo "make soak     run the long fault tests"
 	@echo "make lint     check style, types and import rules"
 	@echo "make brokers  keep Kafka and RabbitMQ running for repeated test runs"
+	@echo "make bench    compare speed with the bare clients and the peers; pass options in ARGS"
 
 demo: $(VENV)/.installed
 	$(BIN)/tidegate demo
@@ -28,6 +30,23 @@ lint: $(VENV)/.installed-dev
 
 brokers: $(VENV)/.installed-dev
 	@$(BIN)/python -m tests.brokers
+
+bench:
+	@$(MAKE) --no-print-directory --silent VENV=$(BENCH_VENV) $(BENCH_VENV)/.installed-bench
+	@$(BENCH_VENV)/bin/python -m benchmarks.speed $(ARGS)
+
+# The benchmark starts its brokers with the tests' code. A peer that fails to install is shown as missing.
+$(VENV)/.installed-bench: pyproject.toml $(VENV)/.installed-peers
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[kafka,rabbitmq]' aio-pika uvloop pytest testcontainers
+	@touch $@
+
+$(VENV)/.installed-peers: benchmarks/speed/peers.txt | $(BIN)/pip
+	rm -rf $(VENV)/peers
+	set -f; grep -v '^#' $< | while read -r peer; do \
+		$(BIN)/pip install --quiet --disable-pip-version-check --no-warn-conflicts \
+			--target "$(VENV)/peers/$${peer%%[[=]*}" $$peer || true; \
+	done
+	@touch $@
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .

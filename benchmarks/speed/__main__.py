@@ -106,7 +106,11 @@ class Bench:
     def _ask(self, contender: Contender, job: Job) -> Result:
         if contender not in self._runners:
             command = [sys.executable, "-m", f"{__package__}.runner", contender.module]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            folder = Path(sys.prefix, "peers", contender.package)
+            environment = os.environ | {"PYTHONPATH": str(folder)} if contender.package else None
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
             self._runners[contender] = self._stack.enter_context(process)
         runner = self._runners[contender]
         assert runner.stdin and runner.stdout

@@ -8,6 +8,8 @@ class Contender(NamedTuple):
     module: str
     role: Literal["tidegate", "bare", "peer"]
     brokers: tuple[str, ...]
+    package: str = ""
+    """A peer's name in peers.txt, and so of the folder where it is installed with its own dependencies."""
 
 
 _KAFKA, _RABBITMQ = ("kafka",), ("classic", "quorum")
@@ -18,9 +20,9 @@ CONTENDERS = [
     Contender("aiokafka", "with_aiokafka", "bare", _KAFKA),
     Contender("pika", "with_pika", "bare", _RABBITMQ),
     Contender("aio-pika", "with_aio_pika", "bare", _RABBITMQ),
-    Contender("faststream", "with_faststream", "peer", BROKERS),
-    Contender("quix", "with_quix", "peer", _KAFKA),
-    Contender("pyrallel", "with_pyrallel", "peer", _KAFKA),
-    Contender("faust", "with_faust", "peer", _KAFKA),
-    Contender("rabbitkit", "with_rabbitkit", "peer", _RABBITMQ),
+    Contender("faststream", "with_faststream", "peer", BROKERS, "faststream"),
+    Contender("quix", "with_quix", "peer", _KAFKA, "quixstreams"),
+    Contender("pyrallel", "with_pyrallel", "peer", _KAFKA, "pyrallel-consumer"),
+    Contender("faust", "with_faust", "peer", _KAFKA, "faust-streaming"),
+    Contender("rabbitkit", "with_rabbitkit", "peer", _RABBITMQ, "rabbitkit"),
 ]

@@ -9,7 +9,7 @@ from aio_pika.abc import AbstractIncomingMessage
 from .. import handlers
 from ..job import Job
 from ..workloads import BATCH_SIZE
-from .with_pika import ACK_EVERY, DEEP_PREFETCH, PREFETCH
+from .tuning import ACK_EVERY, prefetch
 
 
 def run(job: Job) -> None:
@@ -42,13 +42,13 @@ async def _main(job: Job) -> None:
 
     connection = await aio_pika.connect(job.url)
     channel = await connection.channel()
-    await channel.set_qos(prefetch_count=DEEP_PREFETCH if job.waits else PREFETCH)
+    await channel.set_qos(prefetch_count=prefetch(job))
     on_message = concurrent if job.waits else batched if job.workload.handler == "batch" else serial
     redrive = job.workload.mode == "redrive"
     for name in [str(job.spare)] if redrive else job.sources:
         await (await channel.get_queue(name, ensure=False)).consume(on_message)
     if redrive:
         mover = await connection.channel()
-        await mover.set_qos(prefetch_count=PREFETCH)
+        await mover.set_qos(prefetch_count=prefetch(job))
         await (await mover.get_queue(job.sources[0])).consume(move)
     await asyncio.Event().wait()

@@ -11,10 +11,9 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from .. import handlers
 from ..job import Job
 from ..workloads import BATCH_SIZE
+from .tuning import AT_ONCE
 
 _COMMIT_EVERY = 0.5
-# Polls of this size are handled a task a message, where the handler waits.
-_AT_ONCE = 8000
 
 
 def run(job: Job) -> None:
@@ -41,7 +40,7 @@ async def _polls(job: Job, topics: list[str], size: int, group: str) -> AsyncIte
 
 async def _consume(job: Job, topics: list[str]) -> None:
     handle, by_hand = handlers.plain(job.workload), handlers.by_hand(job.workload)
-    async for records in _polls(job, topics, _AT_ONCE if job.waits else BATCH_SIZE, job.group):
+    async for records in _polls(job, topics, AT_ONCE if job.waits else BATCH_SIZE, job.group):
         if job.waits:
             await asyncio.gather(*(by_hand(record.key, record.value) for record in records))
         elif job.workload.handler == "batch":

@@ -10,11 +10,7 @@ from pika.adapters.asyncio_connection import AsyncioConnection
 from .. import handlers
 from ..job import Job
 from ..workloads import BATCH_SIZE
-
-PREFETCH = 2000
-ACK_EVERY = 200
-# Enough for 1,000 keys to be busy, and for the retries that are waiting.
-DEEP_PREFETCH = 4000
+from .tuning import ACK_EVERY, prefetch
 
 
 def run(job: Job) -> None:
@@ -36,7 +32,7 @@ async def _main(job: Job) -> None:
         connection.channel(on_open_callback=events.put_nowait)
         channel = await event()
         channel.add_on_close_callback(failed)
-        channel.basic_qos(prefetch_count=DEEP_PREFETCH if job.waits else PREFETCH)
+        channel.basic_qos(prefetch_count=prefetch(job))
         return channel
 
     loop = asyncio.get_running_loop()
