@@ -31,7 +31,7 @@ def run(folder, url, name="worker:app", parameters="body: bytes", prelude="", **
     ("url", "options", "message"),
     [
         ("rabbit://me:hunter2@127.0.0.1", {}, "must start with one of amqp://"),
-        ("amqp://me:hunter2@127.0.0.1:port", {}, "port"),
+        ("amqp://me:hunter2@127.0.0.1:port", {}, "must look like amqp://"),
         (f"amqp://me:hunter2@127.0.0.1:{free_port()}", {}, "127.0.0.1"),
         (f"kafka://127.0.0.1:{free_port()}", {}, "127.0.0.1"),
         ("kafka://127.0.0.1:1", {"prelude": "import sys; sys.modules['aiokafka'] = None"}, "'kafka' extra"),

@@ -70,6 +70,7 @@ class Steering:
             for one in route.bulkheads
         ]
         route.paused_tenants = self.paused_tenants.get(route.source, ())
+        route.set_gate()
         paused = Reason.LEVEL if action == "pause" else None
         if route.source in self.paused_sources:
             paused = Reason.OPERATOR

@@ -1,0 +1,103 @@
+"""One source, one worker process at a time, and the ledger of what it finished."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from tests.rigs import Record, eventually
+
+ACCOUNTS = 200
+SECONDS = 0.02
+
+
+class Finish(NamedTuple):
+    tenant: str
+    number: int
+    sent: float
+    in_handler: float
+    in_slot: float
+    at: float
+
+
+def record(tenant, number, seconds=SECONDS, size=1000):
+    body = (b"%d %f %f " % (number, time.time(), seconds)).ljust(size, b"x")
+    return Record(body, headers=[("tenant", tenant.encode()), ("account", b"%d" % (number % ACCOUNTS))])
+
+
+class Stage:
+    def __init__(self, rig, source, ledger: Path):
+        self.rig, self.source, self.ledger = rig, source, ledger
+        self.process = None
+        self.peak_memory = 0
+        self._finishes, self._read = [], 0
+        ledger.touch()
+
+    async def start(self, *, ordered=False, **variables):
+        env = os.environ | variables
+        env |= {"TIDEGATE_BROKER": self.rig.url, "TIDEGATE_GROUP": self.rig.group, "SOURCE": self.source}
+        env |= {"LEDGER": str(self.ledger), "ORDERED": "yes" if ordered else ""}
+        command = ["-m", "tidegate", "run", "benchmarks.fairness.worker", "--log-level", "warning"]
+        self.process = await asyncio.create_subprocess_exec(sys.executable, *command, env=env)
+
+    async def stop(self, *, kill=False):
+        if self.process and self.process.returncode is None:
+            (self.process.kill if kill else self.process.terminate)()
+            await self.process.wait()
+
+    def finishes(self):
+        with contextlib.suppress(psutil.Error):
+            self.peak_memory = max(self.peak_memory, psutil.Process(self.process.pid).memory_info().rss)
+        with self.ledger.open() as file:
+            file.seek(self._read)
+            for line in file.read().splitlines(keepends=True):
+                if line.endswith("\n"):
+                    self._read += len(line)
+                    tenant, number, *times = line.split()
+                    self._finishes.append(Finish(tenant, int(number), *map(float, times)))
+        return self._finishes
+
+    async def passed(self, name):
+        """Wait for a marker behind everything sent so far. Returns seconds since the worker's first finish."""
+        before = len(self.finishes())
+        await eventually(lambda: any(one.tenant == name for one in self.finishes()[before:]), timeout=300)
+        marker = next(one for one in self.finishes() if one.tenant == name)
+        return marker.at - self.finishes()[before].at
+
+    async def quiet(self, seconds, first=0):
+        """Send 40 messages a second from 20 tenants. Returns their p99, and the dependency's use meanwhile."""
+        broker, began, count = await self.rig.connect(), time.time(), int(seconds * 40)
+        for number in range(first, first + count):
+            await asyncio.sleep(began + (number - first) / 40 - time.time())
+            one = record(f"quiet{number % 20}", number)
+            await broker.publish(self.source, one.body, None, one.headers)
+        ended = time.time()
+
+        def waits():
+            return sorted(f.at - f.sent for f in self.finishes() if f.sent >= began and "quiet" in f.tenant)
+
+        await eventually(lambda: len(waits()) >= count, timeout=120)
+        return waits()[int(count * 0.99) - 1], self.use(began, ended)
+
+    def use(self, began, ended):
+        return sum(one.in_slot for one in self.finishes() if began <= one.at < ended) / 10 / (ended - began)
+
+    def repeats(self):
+        return sum(count - 1 for count in Counter(one[:2] for one in self.finishes()).values())
+
+    def out_of_order(self):
+        """First finishes that skipped, or went back past, an earlier message of their account."""
+        seen, latest, wrong = set(), {}, 0
+        for tenant, number, *_ in self.finishes():
+            if tenant.startswith("flood") and (tenant, number) not in seen:
+                seen.add((tenant, number))
+                account = tenant, number % ACCOUNTS
+                wrong += number != latest.get(account, number % ACCOUNTS - ACCOUNTS) + ACCOUNTS
+                latest[account] = number
+        return wrong
