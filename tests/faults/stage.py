@@ -37,7 +37,9 @@ class Plan:
     dependency: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
     options: dict | None = None
-    """The adapter's. The default shortens the time in which a silent worker is evicted to `SESSION`."""
+    """The adapter's. The default shortens a Kafka session, for which a killed worker keeps its partitions."""
+    evicting: bool = False
+    """Whether RabbitMQ too gives up on a silent worker within `SESSION`."""
     proxied: bool = False
     """Whether each worker connects through a proxy of its own."""
     module: str = "tests.faults.app"
@@ -124,7 +126,8 @@ class Stage:
 
     async def start(self, *, wait=True, url=None, module=None):
         proxy = await self.rig.proxy() if self.plan.proxied else None
-        short = {"session_timeout": SESSION} if self.rig.partitioned else {"heartbeat": SESSION // 3}
+        heartbeat = {"heartbeat": SESSION // 3} if self.plan.evicting else {}
+        short = {"session_timeout": SESSION} if self.rig.partitioned else heartbeat
         options = short if self.plan.options is None else self.plan.options
         query = "&".join(f"{name}={value}" for name, value in options.items())
         url = f"{url or (proxy or self.rig).url}?{query}"

@@ -10,7 +10,12 @@ from .script import flood, mixed
 _FLOOD = 3000
 _FLOOD_EVERY = 10
 # The attempts outlast an outage, for a worker that has too few messages to recognize one.
-PLAN = {"tenants": True, "attempts": 6, "dependency": {"max_concurrency": 64, "adaptive": False}}
+PLAN = {
+    "tenants": True,
+    "evicting": True,
+    "attempts": 6,
+    "dependency": {"max_concurrency": 64, "adaptive": False},
+}
 
 
 async def storm(stage, random, faults, wave):

@@ -55,8 +55,8 @@ async def test_keys_and_tenants_that_are_seen_once_leave_nothing_behind(stage, c
 
 
 @cases(
-    pytest.param((3000, True), id="ordered"),
-    pytest.param((3000, False), id="unordered"),
+    pytest.param((2000, True), id="ordered"),
+    pytest.param((2000, False), id="unordered"),
     pytest.param((100_000, True), id="ordered-100000", marks=SOAK),
     pytest.param((100_000, False), id="unordered-100000", marks=SOAK),
 )

@@ -63,7 +63,7 @@ async def test_a_worker_that_reads_nothing_for_two_sessions_is_not_evicted(stage
 
 @scenario(*BOTH)
 async def test_a_worker_that_thaws_after_its_eviction_starts_nothing_that_it_held(stage):
-    await stage.open(partitions=1, dependency={"max_concurrency": 4, "adaptive": False})
+    await stage.open(partitions=1, evicting=True, dependency={"max_concurrency": 4, "adaptive": False})
     old = await stage.start()
     sent = await stage.send(keyed(200, keys=20, takes=0.05))
     await stage.progress(20)
@@ -79,7 +79,7 @@ async def test_a_worker_that_thaws_after_its_eviction_starts_nothing_that_it_hel
 
 @scenario(*BOTH)
 async def test_a_plain_function_that_blocks_for_three_sessions_does_no_harm(stage):
-    await stage.open(threaded=True)
+    await stage.open(threaded=True, evicting=True)
     worker = await stage.start()
     blocking, *_ = await stage.send([Script("blocks", act="block", wait=3 * SESSION), Script("blocks")])
     await stage.started(blocking)
@@ -93,7 +93,7 @@ async def test_a_plain_function_that_blocks_for_three_sessions_does_no_harm(stag
 
 @scenario(*BOTH)
 async def test_an_async_function_that_blocks_for_three_sessions_is_reported_and_loses_nothing(stage):
-    await stage.open(partitions=1)
+    await stage.open(partitions=1, evicting=True)
     worker = await stage.start()
     await stage.until(lambda: worker.status.assigned, "an owner")
     other = await stage.start()
