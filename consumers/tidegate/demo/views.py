@@ -20,7 +20,9 @@ _LEVEL_COLOURS = ("green", "yellow", "dark_orange", "red", "magenta")
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _CAPACITY = story.SLOTS / story.CALL_TIME
 _LONG_WAIT = 8.0
-_LABELS, _FIGURES = 24, 9
+_LABELS, _FIGURES, _GAP = 20, 9, 2
+_MARKS = ((story.FLOOD_AT, "|flood"), (story.SLOW_FROM, "|slow"), (story.SLOW_UNTIL, "|healthy again"))
+_FRAMES = round(story.LENGTH / FRAME)
 _LOG_LINES = 3
 
 
@@ -71,24 +73,36 @@ class LiveView:
         title = Text.assemble(
             (f"{frame.at:2.0f}/{story.LENGTH:.0f} s  ", "dim"), (story.chapter(frame.at), "bold")
         )
-        lines = [title, Text(), *(self._chart(chart, options) for chart in _ENGINE), Text()]
+        lines = [title, self._marks(options), *(self._chart(chart, options) for chart in _ENGINE), Text()]
         lines += [Text("A quiet tenant waits"), *(self._chart(chart, options) for chart in _WAITS), Text()]
         log = [Text(log_line(*line), "dim") for one in self._frames for line in one.log][-_LOG_LINES:]
         for line in lines:
             line.truncate(options.max_width, overflow="crop")
         yield Group(*lines, _sources(frame), Text(), *log)
 
+    def _marks(self, options: ConsoleOptions) -> Text:
+        line = ""
+        for at, mark in _MARKS:
+            if at <= self._frames[-1].at:
+                column = _LABELS + _FIGURES + _GAP + int(at / story.LENGTH * _width(options))
+                line = line[:column].ljust(column) + mark
+        return Text(line, "dim")
+
     def _chart(self, chart: _Chart, options: ConsoleOptions) -> Text:
-        bars, last = _ASCII_BARS if options.ascii_only else _BARS, round(story.LENGTH / FRAME)
-        width = max(1, min(last, options.max_width - _LABELS - _FIGURES))
-        line = Text(chart.label.ljust(_LABELS - 4))
-        line.append(f"{chart.figure(chart.value(self._frames[-1])):>{_FIGURES}}  ", "bold")
+        bars, width = _ASCII_BARS if options.ascii_only else _BARS, _width(options)
+        line = Text(chart.label.ljust(_LABELS))
+        line.append(f"{chart.figure(chart.value(self._frames[-1])):>{_FIGURES}}" + " " * _GAP, "bold")
         for column in range(width):
-            if frames := self._frames[1 + column * last // width : 1 + (column + 1) * last // width]:
+            if frames := self._frames[1 + column * _FRAMES // width : 1 + (column + 1) * _FRAMES // width]:
                 value = max(map(chart.value, frames))
                 height = min(len(bars) - 1, math.floor(value / chart.top * len(bars)))
                 line.append(bars[height], chart.colour or _LEVEL_COLOURS[int(value)])
         return line
+
+
+def _width(options: ConsoleOptions) -> int:
+    """Of a chart: a column for each frame, if there is room."""
+    return max(1, min(_FRAMES, options.max_width - _LABELS - _FIGURES - _GAP))
 
 
 def _sources(frame: Frame) -> Table:
