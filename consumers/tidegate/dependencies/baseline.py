@@ -26,8 +26,8 @@ class Baseline:
         return max(math.exp(self.score) - SLACK, 0)
 
     def over(self, window: Window) -> float:
-        """How much slower these calls were, as a logarithm. Doubt counts for a higher limit."""
-        return window.score - self.score - self.error / 2
+        """How much slower these calls were, as a logarithm."""
+        return window.score - self.score
 
     def compare(self, window: Window) -> int:
         """1 if these calls were slower than chance explains, -1 if faster, else 0."""

@@ -62,6 +62,7 @@ class Gauge:
                 window.saturated |= calls.saturated
         window = window or Window(self.limit, self.now, self._shape)
         self._shape.learn(window)
+        self.span = window.span or self.span
         return window
 
     def _has_settled(self) -> bool:

@@ -20,7 +20,7 @@ INITIAL = 10
 _DOUBLE = math.log(2)
 _PROBE_DEPTH = 0.77
 """A probe runs at this share of the estimated capacity: under it even if the estimate is a quarter high."""
-_DEEPEST_CUT = 8
+_DEEPEST_CUT = 4
 """One step divides the limit by at most this, in case the latency turns out not to be ours."""
 _SLID = 0.65
 """A limit under this share of its peak has given up its whole queue (1/1.4): the baseline is in doubt."""
@@ -29,6 +29,9 @@ _PROBE_EVERY = 10.0
 _PROBE_REST = 15
 """Times a probe's length until the next, so that they cost about 2% of goodput."""
 _TRIAL_EVERY = 5.0
+"""Seconds, and at least four times a trial's length."""
+_NEAR = 0.1
+"""A difference in score that changes no decision."""
 _HOLD = 2.0
 """Seconds without growth after lost calls, and while other replicas come back from a probe."""
 _CREEP = 0.03
@@ -139,7 +142,7 @@ class AdaptiveLimit:
         slid = fitting < _SLID * self._peak and base.compare(window) > 0
         if slid or (now >= self._probe_at and window.mean > SLACK):
             yield from self._probe(base, window, fitting)
-        elif now >= self._trial_at and abs(room) < 0.1 and not self._replicas:
+        elif now >= self._trial_at and abs(room) < _NEAR and not self._replicas:
             if better := (yield from try_neighbours(gauge, base, self._target, self._maximum)):
                 self._wanted = self._peak = better.limit
                 self._target = target_at(base, better)
@@ -173,21 +176,28 @@ class AdaptiveLimit:
         low = (
             min(max(fitting, loaded.used / _DEEPEST_CUT), loaded.used) * _PROBE_DEPTH / math.exp(self._target)
         )
-        unloaded = yield from probe(gauge, base, self._replicas, loaded, low)
-        surprise = unloaded is not None and base.compare(unloaded) != 0
-        if unloaded:
+        surprise = False
+        if windows := (yield from probe(gauge, base, self._replicas, loaded, low)):
+            unloaded = windows.pop()
+            surprise = base.compare(unloaded) != 0
+            base.proven &= len(windows) == 1
             base.learn(unloaded)
             if surprise:
                 self._target, self._trial_at = TARGET, gauge.now
-                fitting = loaded.used * math.exp(min(self._target - base.over(loaded), 0))
+            # The lowest limit that still had a queue says most about the capacity.
+            queued = next((one for one in reversed(windows) if base.over(one) > TARGET), loaded)
+            if surprise or queued is not loaded:
+                fitting = queued.used * math.exp(min(self._target - base.over(queued), 0))
             elif loaded.lost and not base.lossy(loaded) and base.over(loaded) < self._target:
                 fitting = max(fitting, self._peak)  # Calls fail at any load, so the cuts were for nothing.
             fitting = max(fitting, unloaded.limit)
+        elif loaded.lost:
+            fitting = gauge.limit
         self._wanted = self._peak = self._usual = self._bounded(fitting)
         if self._replicas:
             self._hold_until = gauge.now + _HOLD
         rest = max(_PROBE_EVERY, _PROBE_REST * (gauge.now - began))
-        self._probe_at = gauge.now + (rest / 3 if surprise else rest)
+        self._probe_at = gauge.now + (rest / 3 if surprise or base.error > _NEAR else rest)
 
     def _bounded(self, limit: float) -> float:
         return min(max(limit, 1), self._maximum)

@@ -8,44 +8,56 @@ from tidegate.dependencies.replicas import Replicas
 from tidegate.dependencies.window import Window
 
 _IDLED = 0.25
-"""A fall in goodput, as a logarithm, that shows idle capacity: two standard errors."""
+"""A difference between two scores that is no accident: two standard errors."""
 _PRECISE = 0.12
 """A standard error that leaves 1.4x between 1x and 2x, 99 times in 100. Later probes refine it."""
-_ROUGH = 0.22
+_ROUGH = 0.18
 """A standard error that will do when calls are so few or uneven that more would cost seconds of goodput."""
 _LONG = 1.5
+"""Seconds after which `_ROUGH` will do."""
 _VAGUE = 0.3
 """A standard error too large to learn from."""
 _PLENTY = 300
 """Calls after which a probe ends, however uneven they are."""
 _HEARTBEATS = 3.0
 """Seconds to wait for other replicas: a heartbeat there, one back, and one to spare."""
-_DRAINED = 0.05
-"""A fall in score from one window to the next that is too small to be a queue still draining."""
 
 
 def probe(
     gauge: Gauge, base: Baseline, replicas: Replicas, loaded: Window, low: float
-) -> Ticks[Window | None]:
-    """Lowers the limit to `low`, and on by halves while that helps. Returns calls that met no queue."""
-    above, limit = loaded, max(round(low), 1)
+) -> Ticks[list[Window]]:
+    """Lowers the limit to `low`, and on by halves while that helps.
+
+    Returns the calls at each limit, from `loaded` down to those that met no queue; or nothing, if too few
+    succeeded to tell.
+    """
+    windows, limit = [loaded], max(round(low), 1)
     while True:
-        window = yield from _measure(gauge, base, replicas, limit)
-        if window.error > _VAGUE or window.hopeless:
-            return None
-        expected = base.proven and not base.compare(window) and not base.lossy(window)
-        if expected or limit == 1 or not _followed(above, window):
-            return window
-        above, limit = window, limit // 2
+        window = yield from _measure(gauge, replicas, limit)
+        if window.error > _VAGUE and (limit == 1 or not window.hopeless):
+            return []
+        windows.append(window)
+        if limit == 1 or _is_unloaded(base, windows):
+            return windows
+        limit //= 2
 
 
-def _followed(above: Window, below: Window) -> bool:
-    """Whether latency fell as fast as the limit, so that goodput stayed and calls were still queueing."""
-    kept = max(1 - below.loss, 0.01) / max(1 - above.loss, 0.01)
-    return above.score - below.score + math.log(kept) > math.log(above.used / below.limit) - _IDLED
+def _is_unloaded(base: Baseline, windows: list[Window]) -> bool:
+    *_, above, below = windows
+    if below.hopeless:
+        return False
+    fall = above.score - below.score + math.log((1 - below.loss) / max(1 - above.loss, 0.01))
+    if base.compare(below) > 0 or base.lossy(below):
+        # Too high a baseline hides a queue, so it takes two limits that agree. The loaded calls will not
+        # do for one: they straddle the change, and the slowest have timed out.
+        return len(windows) > 2 and fall < _IDLED
+    if base.proven and below.score > base.score - _IDLED / 2:
+        return True
+    # While calls queue, latency falls as fast as the limit.
+    return fall < math.log(above.used / below.limit) - _IDLED
 
 
-def _measure(gauge: Gauge, base: Baseline, replicas: Replicas, limit: int) -> Ticks[Window]:
+def _measure(gauge: Gauge, replicas: Replicas, limit: int) -> Ticks[Window]:
     gauge.set(limit)
     replicas.join()
     if replicas:
@@ -62,12 +74,6 @@ def _measure(gauge: Gauge, base: Baseline, replicas: Replicas, limit: int) -> Ti
         return precise or window.samples + window.lost > _PLENTY or window.hopeless
 
     window = yield from gauge.watch(enough, patience)
-    # A surprise is measured again, and for as long as it falls: other callers and abandoned calls
-    # keep a queue going after we have left it.
-    while base.proven and base.compare(window) and window.error < _VAGUE and not replicas.calling:
-        earlier, window = window, (yield from gauge.watch(enough, patience))
-        if window.score > earlier.score - _DRAINED:
-            break
     replicas.measured = replicas.cut
     yield from gauge.wait(_HEARTBEATS + 2 * window.seconds, lambda: replicas.all_have("measured"))
     return window

@@ -12,7 +12,7 @@ from tidegate.dependencies.window import Window
 
 TARGET = math.log(1.4)
 """Over the baseline: midway, as a ratio, between no queue (1x) and the most that we allow (2x)."""
-_LOWEST = math.log(1.1)
+_LOWEST = math.log(1.06)
 """Any closer to the baseline, and its error would pass for a queue."""
 _HIGHEST = math.log(1.65)
 """Leaves a fifth for noise under 2x."""

@@ -1,6 +1,8 @@
 """The calls that ended under one concurrency limit, summed up with their uncertainty."""
 
 import math
+from collections import deque
+from statistics import median_high
 from typing import TypeVar
 
 from tidegate.dependencies.calls import Calls
@@ -9,8 +11,10 @@ SLACK = 0.0005
 """Seconds added to every latency before two are compared, so that microsecond jitter means nothing."""
 _SAMPLE = 256
 """Latencies read from one tick. They give its mean to about 5%, in 15 µs."""
-_REMEMBERED = 200
-"""Calls behind a `Shape`: enough to hold two of any kind that makes up 1%."""
+_REMEMBERED = 5
+"""Windows behind a `Shape`. Their median ignores the two that straddle a change in the dependency."""
+_TELLING = 10
+"""Calls in a window that says something of their spread."""
 _LONGEST_TAIL = 8
 """In mean latencies. One call in ten costing 20 times more needs 5; a lone hung call must not count."""
 _DOUBT = 0.5
@@ -29,14 +33,12 @@ class Shape:
     def __init__(self) -> None:
         self.variance = 0.0
         self.tail = 1.0
-        self._samples = 0
+        self._recent: deque[tuple[float, float]] = deque([(self.variance, self.tail)], _REMEMBERED)
 
     def learn(self, window: "Window") -> None:
-        if window.samples > 1:
-            self._samples = min(self._samples, _REMEMBERED) + window.samples
-            weight = min(window.samples / self._samples, 0.5)
-            self.variance += weight * (window.variance - self.variance)
-            self.tail += weight * (window.tail - self.tail)
+        if window.samples >= _TELLING:
+            self._recent.append((window.variance, window.tail))
+            self.variance, self.tail = map(median_high, zip(*self._recent, strict=True))
 
 
 class Window:
@@ -103,7 +105,7 @@ class Window:
     @property
     def span(self) -> float:
         """How long a call that is running now takes in all: the time a new limit needs to show."""
-        return max(self.tail, self._shape.tail) * self.mean
+        return self._shape.tail * self.mean
 
     @property
     def loss(self) -> float:
