@@ -1,0 +1,60 @@
+"""Work outside handlers: its priority, its dependencies, and what the policy table says of it now."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from tidegate.dependencies.breaker import Witness
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.outcomes import Overloaded
+from tidegate.overload.governor import PROCESS, Governor
+from tidegate.overload.levels import PRIORITIES, Level
+from tidegate.overload.policy import REDUCED_SHARE, Action
+from tidegate.runtime.steering import WANTED_FOR
+
+
+class Claim:
+    """It is also a `Runner`, which gives its priority to `call()` blocks and its level to features."""
+
+    def __init__(self, governor: Governor, rank: int, uses: Sequence[str]) -> None:
+        self.governor = governor
+        self.rank = rank
+        self.uses = uses
+        self._bulkheads = [governor.bulkheads[name] for name in uses]
+
+    @property
+    def level(self) -> Level:
+        return self.governor.level(self.uses)
+
+    def ask(self, now: float) -> Action:
+        """What the policy says. Asking also tells lower priorities that the dependencies are wanted."""
+        governor, priority = self.governor, PRIORITIES[self.rank]
+        for bulkhead in self._bulkheads:
+            bulkhead.wanted[self.rank] = now
+        action: Action = getattr(governor.policy[self.level], priority)
+        above = (at for bulkhead in self._bulkheads for at in bulkhead.wanted[: self.rank])
+        if action == "pause" and not any(now - at < WANTED_FOR for at in above):
+            # As for a handler: with nobody to make room for, a pause would only hide a recovery.
+            everywhere = max(governor.forced, governor.classifier.level(PROCESS))
+            return "pause" if getattr(governor.policy[everywhere], priority) == "pause" else "reduced"
+        return action
+
+    def fits_reduced(self) -> bool:
+        return all(bulkhead.in_flight < bulkhead.limit * REDUCED_SHARE for bulkhead in self._bulkheads)
+
+    def run(self) -> Self:
+        return self
+
+    def hand_over(self, bulkhead: Bulkhead) -> bool:
+        return False
+
+    def limit_thread(self, bulkhead: Bulkhead | None) -> None:
+        pass
+
+    def call_succeeded(self, bulkhead: Bulkhead) -> None:
+        pass
+
+    def call_failed(self, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
+        if isinstance(error, Overloaded):
+            bulkhead.pushed_back(started, error.retry_after)
+        elif isinstance(error, Exception):
+            bulkhead.failed(Witness(object()), started, timed_out=isinstance(error, TimeoutError))
