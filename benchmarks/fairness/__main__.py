@@ -17,8 +17,8 @@ from .stage import Stage, record
 FLOOD = 100_000
 
 
-async def load(stage, floods=1, count=FLOOD):
-    records = (record(f"flood{n % floods}", n // floods) for n in range(count))
+async def load(stage, floods=1, count=FLOOD, keyed=False):
+    records = (record(f"flood{n % floods}", n // floods, keyed=keyed) for n in range(count))
     await stage.rig.produce(stage.source, records)
     await mark(stage, "marker")
 
@@ -60,7 +60,8 @@ async def endless_flood(stage):
 
 
 async def ordered_with_restarts(stage):
-    await load(stage)
+    # Order holds within a partition, so an account's messages must share one.
+    await load(stage, keyed=True)
     lines = [await behind(stage, ordered=True)]
     for round_, kill in enumerate([False, True], 1):
         before = stage.repeats()

@@ -26,9 +26,10 @@ class Finish(NamedTuple):
     at: float
 
 
-def record(tenant, number, seconds=SECONDS, size=1000):
+def record(tenant, number, seconds=SECONDS, size=1000, keyed=False):
     body = (b"%d %f %f " % (number, time.time(), seconds)).ljust(size, b"x")
-    return Record(body, headers=[("tenant", tenant.encode()), ("account", b"%d" % (number % ACCOUNTS))])
+    account = b"%d" % (number % ACCOUNTS)
+    return Record(body, account if keyed else None, [("tenant", tenant.encode()), ("account", account)])
 
 
 class Stage:
@@ -64,14 +65,14 @@ class Stage:
         return self._finishes
 
     async def passed(self, name):
-        """Wait for a marker behind everything sent so far. Returns seconds since the worker's first finish."""
+        """Wait for a marker behind everything sent so far. Returns seconds since the first finish."""
         before = len(self.finishes())
         await eventually(lambda: any(one.tenant == name for one in self.finishes()[before:]), timeout=300)
         marker = next(one for one in self.finishes() if one.tenant == name)
         return marker.at - self.finishes()[before].at
 
     async def quiet(self, seconds, first=0):
-        """Send 40 messages a second from 20 tenants. Returns their p99, and the dependency's use meanwhile."""
+        """Send 40 messages a second from 20 tenants. Returns their p99, and the dependency's use."""
         broker, began, count = await self.rig.connect(), time.time(), int(seconds * 40)
         for number in range(first, first + count):
             await asyncio.sleep(began + (number - first) / 40 - time.time())

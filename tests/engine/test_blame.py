@@ -171,13 +171,15 @@ async def test_hung_and_cancelled_probes_do_not_keep_the_breaker_open(app):
         assert gauge.peak == 8
 
 
-@pytest.mark.parametrize("batched", [False, True])
-async def test_a_message_that_kills_the_process_is_parked_alone(app, batched):
-    died = asyncio.Event()
+@pytest.mark.parametrize(("batched", "on_retry"), [(False, False), (True, False), (False, True)])
+async def test_a_message_that_kills_the_process_is_parked_alone(app, batched, on_retry):
+    died, errors = asyncio.Event(), [OSError] if on_retry else []
 
     async def work(items):
         await asyncio.sleep(0.01)
         if "killer" in items:
+            if errors:
+                raise errors.pop()
             died.set()
             await asyncio.sleep(1000)
 

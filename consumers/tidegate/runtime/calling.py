@@ -7,6 +7,7 @@ from typing import Any
 
 from tidegate.context import Context
 from tidegate.handler import Handler
+from tidegate.message import Message
 from tidegate.outcomes import Invalid
 from tidegate.runtime.settlement import Settlement
 from tidegate.runtime.threads import Threads
@@ -28,21 +29,8 @@ def caller(
     invoke = _invoker(handler, threads)
     for outer in reversed(middleware):
         invoke = _wrapped(outer, invoke)
-    decode, function = handler.decode, handler.function
-    direct = not (middleware or handler.threaded or handler.context_name)
-
-    def body_of(job: Job) -> Any:
-        body = job.body
-        if body is not UNDECODED:
-            # The handler may change it, so a retry gets a new one.
-            job.body = UNDECODED
-            return body
-        try:
-            return decode(job.message)
-        except OSError:
-            raise
-        except Exception as error:
-            raise Invalid from error
+    decode = handler.decode
+    body_of = _decoding_into(lambda body: body, decode)
 
     async def body_later(job: Job) -> Any:
         if job.body is not UNDECODED or not handler.decodes_later:
@@ -54,7 +42,7 @@ def caller(
             raise Invalid from error
 
     def call(job: Job) -> Awaitable[Any]:
-        return function(body_of(job)) if direct else invoke(body_of(job), job)
+        return invoke(body_of(job), job)
 
     async def call_later(job: Job) -> None:
         await invoke(await body_later(job), job)
@@ -77,7 +65,29 @@ def caller(
             batch.message = members[0].message
             await invoke([bodies[job] for job in members], batch)
 
-    return call_batch if batched else call_later if handler.decodes_later else call
+    if batched or handler.decodes_later:
+        return call_batch if batched else call_later
+    if middleware or handler.threaded or handler.context_name:
+        return call
+    return _decoding_into(handler.function, decode)
+
+
+def _decoding_into(function: Callable[[Any], Any], decode: Callable[[Message], Any]) -> Callable[[Job], Any]:
+    def call(job: Job) -> Any:
+        body = job.body
+        if body is UNDECODED:
+            try:
+                body = decode(job.message)
+            except OSError:
+                raise
+            except Exception as error:
+                raise Invalid from error
+        else:
+            # The handler may change it, so a retry gets a new one.
+            job.body = UNDECODED
+        return function(body)
+
+    return call
 
 
 def _invoker(handler: Handler, threads: Threads) -> _Invoke:

@@ -7,18 +7,15 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
 from tidegate.broker import DELAY_TIERS, delay_tier
 from tidegate.clock import Clock
-from tidegate.dependencies.breaker import Breaker
 from tidegate.dependencies.calls import TICK
 from tidegate.errors import BrokerError, describe
-from tidegate.history import MAX_TEXT_BYTES, NO_HISTORY, History
+from tidegate.history import NO_HISTORY, History
 from tidegate.message import Message
 from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused
 from tidegate.reasons import Reason
-from tidegate.retry import Retry
+from tidegate.runtime.attempts import Attempts, soon, stored_text
 from tidegate.runtime.tally import Action, Tally
 from tidegate.scheduling.job import Job
 
@@ -31,6 +28,8 @@ _BUDGET_AT_MOST = 1000
 _SHORTEST_TIER = DELAY_TIERS[1]
 _LONGEST_BACK_OFF = 5.0
 _SURVIVORS_KEPT = 10_000
+# What the last owner was running arrives within this many seconds of taking over.
+_INHERITED = 5.0
 # uvloop rounds a timer to the nearest millisecond, and a retry is never early.
 _TIMER_SLACK = 0.001
 
@@ -45,24 +44,14 @@ class Fault(NamedTuple):
     error: BaseException | None = None
 
 
-class _Verdict(NamedTuple):
-    job: Job
-    history: History
-    example: str
-    failed_at: float = 0.0
-    wait: float | None = None
-    """Before the next attempt, if there is to be one."""
-
-
 class Settlement:
     def __init__(self, tally: Tally, clock: Clock) -> None:
         self.budget: float = _BUDGET_AT_FIRST
         self.observer: Observer | None = None
         self._tally = tally
         self._clock = clock
-        self.doubted: list[_Verdict] = []
-        """Failures that will be charged, unless an outage turns out to have begun."""
-        self._over_budget: deque[_Verdict] = deque()
+        self._over_budget: deque[tuple[Job, History, str]] = deque()
+        self.attempts = Attempts(self, tally, clock)
         self._refused_copies = 0
         self._survivors: dict[Hashable, bool] = {}
 
@@ -71,16 +60,18 @@ class Settlement:
         # Whatever happened, it did not kill the process.
         history = (job.history or NO_HISTORY)._replace(deaths=0, deaths_alone=0)
         if isinstance(error, Park):
-            self.park(job, history._replace(reason=Reason.REJECTED, error=_text(error)), describe(error))
+            self.park(
+                job, history._replace(reason=Reason.REJECTED, error=stored_text(error)), describe(error)
+            )
         elif isinstance(error, Invalid):
             self._unusable(job, Fault(Reason.INVALID, error.__cause__))
         elif isinstance(error, Defer):
-            self._defer(job, history, Reason.REQUESTED, error.after)
+            self.defer(job, history, Reason.REQUESTED, error.after)
         elif isinstance(error, Overloaded):
             reason = Reason.REFUSED if isinstance(error, Refused) else Reason.OVERLOADED
-            self._defer(job, history, reason, _soon() if error.retry_after is None else error.retry_after)
+            self.defer(job, history, reason, soon() if error.retry_after is None else error.retry_after)
         else:
-            self._charge(job, history, error)
+            self.attempts.charge(job, history._replace(error=stored_text(error)), error)
 
     def resume(self, job: Job) -> None:
         """A job with a history has become the head of its key."""
@@ -88,14 +79,18 @@ class Settlement:
         if history.deferred_at > wall + _SHORTEST_TIER:
             # This clock has gone back, or the other host's is fast. The whole wait is the most that is left.
             history = history._replace(due=history.due - history.deferred_at + wall, deferred_at=wall)
-        if history.deaths and self._survivors.pop(_identity(job), False):
+        inherited = history is job.message.history and job.arrived - job.holding.began < _INHERITED
+        if inherited and not history.deaths:
+            # Adapters suspect only messages with no history, but the last owner may have died of a retry too.
+            history = history._replace(deaths=1)
+        elif history.deaths and self._survivors.pop(_identity(job), False):
             # It stays a suspect, so that its stored mark is overwritten before it runs.
             history = history._replace(deaths=1, deaths_alone=0)
         job.history, wait = history, history.due - wall
         if type(job.body) is Fault:
             self._unusable(job, job.body)
         elif history.deaths_alone >= 2:
-            self._park_in_budget(_Verdict(job, history._replace(reason=Reason.CRASH), ""))
+            self.park_in_budget(job, history._replace(reason=Reason.CRASH))
         elif wait >= _SHORTEST_TIER and job.key is None:
             self._copy(job, lambda: job.holding.assignment.delay(job.message, history, delay_tier(wait)))
         elif wait > 0:
@@ -112,6 +107,34 @@ class Settlement:
 
         self._copy(job, store)
 
+    def defer(self, job: Job, history: History, reason: Reason, wait: float, example: str = "") -> None:
+        wall = self._clock.wall()
+        history = job.history = history._replace(due=wall + wait, deferred_at=wall, reason=reason)
+        self._count("deferred", job, history, example)
+        assignment = job.holding.assignment
+        if job.key is None and wait >= _SHORTEST_TIER:
+            self._copy(job, lambda: assignment.delay(job.message, history, delay_tier(wait)))
+            return
+
+        async def wait_in_place() -> None:
+            # The message itself is still on the broker, so all that a failure risks is an early retry.
+            with suppress(BrokerError):
+                await assignment.remember(job.message, history)
+            if job.holding.rest(job):
+                self.resume(job)
+
+        _spawn(job, wait_in_place())
+
+    def park_in_budget(self, job: Job, history: History, example: str = "") -> None:
+        """For parking that the handler did not ask for."""
+        if self.budget >= 1:
+            self.budget -= 1
+            self.park(job, history, example)
+        elif job.holding.rest(job):
+            self._over_budget.append((job, history, example))
+            detail = f"so many messages are {history.reason} that parking them has been slowed down"
+            self._tally.trouble(Reason.PARKING_BUDGET, detail)
+
     def drop(self, job: Job, reason: Reason) -> None:
         self._count("dropped", job, History(reason=reason))
         job.busy = True
@@ -123,13 +146,11 @@ class Settlement:
         self.budget = min(
             self.budget + earned, _BUDGET_AT_MOST if successes else max(self.budget, _BUDGET_AT_FIRST)
         )
-        doubted, self.doubted = self.doubted, []
-        for verdict in doubted:
-            self._review(verdict, now)
+        self.attempts.tick(now)
         while self._over_budget and self.budget >= 1:
-            verdict = self._over_budget.popleft()
-            if verdict.job in verdict.job.holding.held:
-                self._park_in_budget(verdict)
+            job, history, example = self._over_budget.popleft()
+            if job in job.holding.held:
+                self.park_in_budget(job, history, example)
         if not self._over_budget:
             self._tally.trouble(Reason.PARKING_BUDGET, None)
 
@@ -140,7 +161,7 @@ class Settlement:
             del self._survivors[next(iter(self._survivors))]
 
     def forget_released(self) -> None:
-        self._over_budget = deque(one for one in self._over_budget if one.job in one.job.holding.held)
+        self._over_budget = deque(one for one in self._over_budget if one[0] in one[0].holding.held)
 
     def _count(self, action: Action, job: Job, history: History, example: str = "") -> None:
         self._tally.add(action, Reason(history.reason), example)
@@ -160,83 +181,13 @@ class Settlement:
         else:
             job.route.queue.push(job)
 
-    def _charge(self, job: Job, history: History, error: BaseException) -> None:
-        now, wall, blame = self._clock.now(), self._clock.wall(), job.route.blame
-        reason = Reason.TIMEOUT if isinstance(error, TimeoutError) else Reason.ERROR
-        history = blame.refunded(job, history)
-        history = history._replace(first_failed=history.first_failed or wall, error=_text(error))
-        if blame.in_outage(job, now):
-            self._defer(job, history, Reason.OUTAGE, _SHORTEST_TIER + _soon(), describe(error))
-            return
-        charged = history._replace(
-            attempts=history.attempts + 1, spent=history.spent + job.queue.cost, last_charged=wall
-        )
-        try:
-            decision = job.route.handler.retry.decide(error, charged.attempts, charged.spent)
-        except Exception as broken:
-            self._tally.trouble(Reason.ERROR, f"its Retry raised {describe(broken)}, so the default is used")
-            decision = Retry().decide(error, charged.attempts, charged.spent)
-        if isinstance(decision, Reason):
-            self._review(_Verdict(job, charged._replace(reason=decision), describe(error), now), now)
-        else:
-            charged = charged._replace(spent=charged.spent + decision, reason=reason)
-            self._review(_Verdict(job, charged, describe(error), now, decision), now)
-
-    def _review(self, verdict: _Verdict, now: float) -> None:
-        """Store a charge, or park for it, once the failure is unlikely to have been the start of an outage.
-
-        Other workers could not refund it, and parking cannot be taken back.
-        """
-        job, history, example, failed_at, wait = verdict
-        blame, elapsed = job.route.blame, now - failed_at
-        failures, window = blame.failures(job), Breaker.window(job.route.mean_time)
-        if wait is None:
-            patience = 2 * window
-        else:
-            patience = 0 if wait < _SHORTEST_TIER else min(wait, window + TICK) if failures > 1 else TICK
-        if blame.in_outage(job, failed_at):
-            self._defer(job, blame.refunded(job, history), Reason.OUTAGE, _SHORTEST_TIER + _soon(), example)
-        elif failures and elapsed < patience:
-            self.doubted.append(verdict)
-        elif wait is None:
-            self._park_in_budget(verdict)
-        else:
-            self._defer(job, history, Reason(history.reason), max(0.0, wait - elapsed), example)
-
     def _unusable(self, job: Job, fault: Fault) -> None:
         if fault.reason is Reason.UNROUTED and job.route.settings.on_unrouted == "skip":
             self.drop(job, fault.reason)
             return
-        text, example = (_text(fault.error), describe(fault.error)) if fault.error else ("", "")
+        text, example = (stored_text(fault.error), describe(fault.error)) if fault.error else ("", "")
         history = (job.history or NO_HISTORY)._replace(reason=fault.reason, error=text)
-        self._park_in_budget(_Verdict(job, history, example))
-
-    def _park_in_budget(self, verdict: _Verdict) -> None:
-        if self.budget >= 1:
-            self.budget -= 1
-            self.park(verdict.job, verdict.history, verdict.example)
-        elif verdict.job.holding.rest(verdict.job):
-            self._over_budget.append(verdict)
-            detail = f"so many messages are {verdict.history.reason} that parking them has been slowed down"
-            self._tally.trouble(Reason.PARKING_BUDGET, detail)
-
-    def _defer(self, job: Job, history: History, reason: Reason, wait: float, example: str = "") -> None:
-        wall = self._clock.wall()
-        history = job.history = history._replace(due=wall + wait, deferred_at=wall, reason=reason)
-        self._count("deferred", job, history, example)
-        assignment = job.holding.assignment
-        if job.key is None and wait >= _SHORTEST_TIER:
-            self._copy(job, lambda: assignment.delay(job.message, history, delay_tier(wait)))
-            return
-
-        async def wait_in_place() -> None:
-            # The message itself is still on the broker, so all that a failure risks is an early retry.
-            with suppress(BrokerError):
-                await assignment.remember(job.message, history)
-            if job.holding.rest(job):
-                self.resume(job)
-
-        _spawn(job, wait_in_place())
+        self.park_in_budget(job, history, example)
 
     def _copy(self, job: Job, store: Callable[[], Awaitable[None]]) -> None:
         """Settle the job once `store` has succeeded, however long that takes."""
@@ -247,15 +198,17 @@ class Settlement:
                 while True:
                     try:
                         await store()
-                        job.holding.settle(job)
-                        return
-                    except BrokerError as error:
+                    except Exception as error:
                         if job.holding.ending:
                             job.holding.rest(job)
                             return
                         self._refused_copies += not refused
                         refused = True
-                        self._tally.trouble(Reason.COPY_REFUSED, str(error))
+                        detail = str(error) if isinstance(error, BrokerError) else describe(error)
+                        self._tally.trouble(Reason.COPY_REFUSED, detail)
+                    else:
+                        job.holding.settle(job)
+                        return
                     await asyncio.sleep(back_off * random.uniform(0.5, 1))
                     back_off = min(2 * back_off, _LONGEST_BACK_OFF)
             finally:
@@ -275,21 +228,3 @@ def _spawn(job: Job, work: Coroutine[Any, Any, None]) -> None:
 
 def _identity(job: Job) -> Hashable:
     return job.message.id, hash(job.message.body)
-
-
-def _soon() -> float:
-    return random.uniform(0.5, 1.0)
-
-
-def _text(error: BaseException) -> str:
-    """For the stored copy, which holds the payload anyway. Never for logs."""
-    if isinstance(error, ValidationError):
-        problems = error.errors(include_url=False, include_input=False)[:5]
-        text = "; ".join(f"{'.'.join(map(str, one['loc'])) or 'body'}: {one['msg']}" for one in problems)
-    else:
-        try:
-            text = str(error)
-        except Exception:
-            text = ""
-    name = type(error).__name__
-    return (text if isinstance(error, Park) else f"{name}: {text}" if text else name)[:MAX_TEXT_BYTES]

@@ -67,6 +67,7 @@ class Worker:
         self.deadline = math.inf
         self.timed_out = False
         self.revoked = False
+        self.spoiled = False
         self._pool = pool
         self._run: Run | None = None
         self._context = context
@@ -145,6 +146,7 @@ class Worker:
                 route.succeeded(job, self.started, now)
             # What a handler left behind must not reach the next message, so a new worker takes over.
             if self.timed_out or self.revoked or task.cancelling() or context != clean:
+                self.spoiled = True
                 return
             if now > pool.slice_ends and turn == pool.turn:
                 del job

@@ -102,20 +102,24 @@ class Workers:
         burst, self._burst = self._burst, min(2 * self._burst, _LARGEST_BURST)
         while burst:
             if not self._idle:
-                worker = Worker(self, self.context.copy())
-                self._all[worker.task] = worker
-                worker.task.add_done_callback(self._retire)
+                self._hire()
             elif (future := self._idle.pop()).done():
                 continue
             else:
                 future.set_result(True)
             burst -= 1
 
+    def _hire(self) -> None:
+        worker = Worker(self, self.context.copy())
+        self._all[worker.task] = worker
+        worker.task.add_done_callback(self._retire)
+
     def _retire(self, task: asyncio.Task[None]) -> None:
-        del self._all[task]
+        worker = self._all.pop(task)
         if not task.cancelled() and (error := task.exception()) is not None:
             self.loop.call_exception_handler({"message": "A Tidegate worker failed", "exception": error})
-        self._burst = 1
+        if worker.spoiled and not self.closed:
+            self._hire()
         self.wake()
 
     def _arm_watch(self) -> None:

@@ -17,6 +17,7 @@ class Holding:
     ) -> None:
         self.assignment = assignment
         self.clock = clock
+        self.began = clock.now()
         self.held: dict[Job, None] = {}
         """In order of arrival."""
         self.bytes = 0

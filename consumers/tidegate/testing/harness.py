@@ -161,7 +161,9 @@ class Harness:
             if not route.paused and not any(bulkhead.breaker.is_open for bulkhead in route.bulkheads)
         )
         storing = any(
-            intake.undecoded or intake.settlement.doubted or (intake.holding and intake.holding.tasks)
+            intake.undecoded
+            or intake.settlement.attempts.doubted
+            or (intake.holding and intake.holding.tasks)
             for intake in engine.intakes.values()
         )
         return ready or storing or bool(engine.workers.jobs())

@@ -1,0 +1,110 @@
+"""Charging a failure to its message, unless an outage explains it."""
+
+import random
+from typing import TYPE_CHECKING, NamedTuple
+
+from pydantic import ValidationError
+
+from tidegate.broker import DELAY_TIERS
+from tidegate.clock import Clock
+from tidegate.dependencies.breaker import Breaker
+from tidegate.dependencies.calls import TICK
+from tidegate.errors import describe
+from tidegate.history import MAX_TEXT_BYTES, History
+from tidegate.outcomes import Park
+from tidegate.reasons import Reason
+from tidegate.retry import Retry
+from tidegate.runtime.tally import Tally
+from tidegate.scheduling.job import Job
+
+if TYPE_CHECKING:
+    from tidegate.runtime.settlement import Settlement
+
+
+class _Charge(NamedTuple):
+    job: Job
+    history: History
+    example: str
+    failed_at: float
+    wait: float | None
+    """Before the next attempt, if there is to be one."""
+
+
+class Attempts:
+    def __init__(self, settlement: "Settlement", tally: Tally, clock: Clock) -> None:
+        self.doubted: list[_Charge] = []
+        """Failures that will be charged, unless an outage turns out to have begun."""
+        self._settlement = settlement
+        self._tally = tally
+        self._clock = clock
+
+    def charge(self, job: Job, history: History, error: BaseException) -> None:
+        now, wall, blame = self._clock.now(), self._clock.wall(), job.route.blame
+        history = blame.refunded(job, history)._replace(first_failed=history.first_failed or wall)
+        if blame.in_outage(job, now):
+            self._excuse(job, history, describe(error))
+            return
+        attempts, spent = history.attempts + 1, history.spent + job.queue.cost
+        try:
+            decision = job.route.handler.retry.decide(error, attempts, spent)
+        except Exception as broken:
+            self._tally.trouble(Reason.ERROR, f"its Retry raised {describe(broken)}, so the default is used")
+            decision = Retry().decide(error, attempts, spent)
+        if isinstance(decision, Reason):
+            reason, wait = decision, None
+        else:
+            reason, wait = Reason.TIMEOUT if isinstance(error, TimeoutError) else Reason.ERROR, decision
+        history = history._replace(
+            attempts=attempts, spent=spent + (wait or 0), last_charged=wall, reason=reason
+        )
+        self._review(_Charge(job, history, describe(error), now, wait), now)
+
+    def tick(self, now: float) -> None:
+        doubted, self.doubted = self.doubted, []
+        for charge in doubted:
+            self._review(charge, now)
+
+    def _review(self, charge: _Charge, now: float) -> None:
+        """Store a charge, or park for it, once the failure is unlikely to have been the start of an outage.
+
+        Other workers could not refund it, and parking cannot be taken back.
+        """
+        job, history, example, failed_at, wait = charge
+        blame, elapsed = job.route.blame, now - failed_at
+        failures, window = blame.failures(job), Breaker.window(job.route.mean_time)
+        if wait is None:
+            patience = 2 * window
+        elif wait < DELAY_TIERS[1]:
+            patience = 0
+        else:
+            patience = min(wait, window + TICK) if failures > 1 else TICK
+        if blame.in_outage(job, failed_at):
+            self._excuse(job, blame.refunded(job, history), example)
+        elif failures and elapsed < patience:
+            self.doubted.append(charge)
+        elif wait is None:
+            self._settlement.park_in_budget(job, history, example)
+        else:
+            self._settlement.defer(job, history, Reason(history.reason), max(0.0, wait - elapsed), example)
+
+    def _excuse(self, job: Job, history: History, example: str) -> None:
+        # Long enough to go to a delay tier, so that probes work their way past a run of bad messages.
+        self._settlement.defer(job, history, Reason.OUTAGE, DELAY_TIERS[1] + soon(), example)
+
+
+def soon() -> float:
+    return random.uniform(0.5, 1.0)
+
+
+def stored_text(error: BaseException) -> str:
+    """For the stored copy, which holds the payload anyway. Never for logs."""
+    if isinstance(error, ValidationError):
+        problems = error.errors(include_url=False, include_input=False)[:5]
+        text = "; ".join(f"{'.'.join(map(str, one['loc'])) or 'body'}: {one['msg']}" for one in problems)
+    else:
+        try:
+            text = str(error)
+        except Exception:
+            text = ""
+    name = type(error).__name__
+    return (text if isinstance(error, Park) else f"{name}: {text}" if text else name)[:MAX_TEXT_BYTES]
