@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from tests.engine.tools import Gauge, now, until
-from tidegate import Level
+from tidegate import App, Level
 from tidegate.asgi import Gate
 from tidegate.testing import Harness
 
@@ -185,3 +185,25 @@ async def test_reduced_jobs_fill_half_of_their_dependency(app, gate):
         harness.force_level("elevated")
         await asyncio.gather(*(job() for _ in range(20)))
     assert inside.peak == 4
+
+
+async def test_a_worker_elsewhere_in_the_group_yields_too(app):
+    gate, latency = Gate(app, uses=app.dependency("db")), 0.02
+    web = gate.middleware(application(lambda path: asyncio.sleep(latency)))
+    worker = App(group="test")
+
+    @worker.handler("reindex", priority="background", uses=worker.dependency("db"), max_concurrency=1)
+    async def reindex(body: bytes):
+        await asyncio.sleep(0.1)
+
+    async with Harness(app) as harness, worker.running(broker=harness.broker.twin()):
+        for _ in range(500):
+            harness.broker.append("reindex", b"x")
+        (route,) = worker.engine.routes
+        async with traffic(*visitors(web, "/")):
+            await harness.advance(5)
+            assert route.handled
+            latency = 0.2
+            await until(lambda: route.paused == "level", 6)
+            latency = 0.02
+            await until(lambda: not route.paused, 10)
