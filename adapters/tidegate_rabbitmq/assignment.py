@@ -159,7 +159,8 @@ class RabbitAssignment:
         for feed in intake.retry, intake.source:
             if (self._busy(feed) or count) and (depth := await epoch.link.depth(feed.queue)):
                 count += depth.messages
-                workers = max(workers, depth.consumers)
+                # A quorum queue also counts a cancelled consumer that still holds messages.
+                workers = 1 if epoch.topology.exclusive else max(workers, depth.consumers)
         return intake.waiting + -(-count // workers)
 
     def _busy(self, feed: Feed) -> bool:

@@ -70,6 +70,10 @@ class RabbitMQ(Broker):
     def connected(self) -> bool:
         return self._connector is not None and not self._connector.link.lost.done()
 
+    @property
+    def blocked(self) -> bool:
+        return self.connected and self._open().link.blocked
+
     async def close(self) -> None:
         if connector := self._connector:
             try:
