@@ -19,13 +19,20 @@ class Company:
         self._request = request
         self._threads = ThreadPoolExecutor(_AT_ONCE)
         self._playing = {}
-        for item in request.session.items:
-            if hasattr(getattr(item, "function", None), "scenario") and not item.get_closest_marker("soak"):
-                # Its own test meets the same problem, and reports it.
-                with contextlib.suppress(BrokerFailed, BrokerUnavailable):
-                    self._playing[item] = self._threads.submit(self._play, item, self._url(item))
+        self._unplayed = [
+            item
+            for item in request.session.items
+            if hasattr(getattr(item, "function", None), "scenario") and not item.get_closest_marker("soak")
+        ]
 
     def wait_for(self, item):
+        # Under `--dist loadfile`, other files belong to other processes.
+        shared = hasattr(self._request.config, "workerinput")
+        for each in [each for each in self._unplayed if each.path == item.path or not shared]:
+            self._unplayed.remove(each)
+            # Its own test meets the same problem, and reports it.
+            with contextlib.suppress(BrokerFailed, BrokerUnavailable):
+                self._playing[each] = self._threads.submit(self._play, each, self._url(each))
         if item in self._playing:
             if error := self._playing.pop(item).exception():
                 raise error
@@ -45,7 +52,7 @@ class Company:
         asyncio.run(play(item, url))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def company(request):
     with contextlib.closing(Company(request)) as opened:
         yield opened

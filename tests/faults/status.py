@@ -23,6 +23,7 @@ class Status(NamedTuple):
     held: int = 0
     in_flight: int = 0
     paused: bool = False
+    blocked: bool = False
     breaker_open: bool = False
     level: int = 0
     troubles: Sequence[str] = ()
@@ -80,6 +81,7 @@ async def report(app, scraping):
             held=held,
             in_flight=sum(bulkhead.in_flight for bulkhead in route.bulkheads),
             paused=route.paused is not None,
+            blocked=app.engine.broker.blocked,
             breaker_open=bool(route.blame.open) or any(each.breaker.is_open for each in route.bulkheads),
             level=int(app.level),
             troubles=tuple(intake.tally.troubles),

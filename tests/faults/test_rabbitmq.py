@@ -126,6 +126,6 @@ async def test_under_a_memory_alarm_good_messages_are_acked_and_failed_ones_wait
         stage.switch("pause", False)
         # Ten times the prefetch, so the broker has had their acks.
         await stage.finished(sent[2:])
-        assert worker.status.held
+        await stage.until(lambda: worker.status.blocked and worker.status.held, "the failed ones to wait")
     await stage.check()
     assert stage.account.repeats == 0
