@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import pickle
 import platform
@@ -52,6 +53,7 @@ def _options() -> argparse.Namespace:
         help="runs of Tidegate, the best bare client and the best peer (3). The rest run once",
     )
     parser.add_argument("--repeat-all", action="store_true", help="repeat the rest too")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of each backlog (1)")
     parser.add_argument("--seconds", type=float, default=1.5, help="the longest that one run is timed (1.5)")
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="also write each row here, as a line of JSON"
@@ -60,8 +62,8 @@ def _options() -> argparse.Namespace:
         "--profile", metavar="FILE", help="profile Tidegate instead, and keep the last one here"
     )
     options = parser.parse_args()
-    if options.repeats < 1 or not options.seconds > 0:
-        parser.error("--repeats and --seconds must be above 0")
+    if options.repeats < 1 or not (options.seconds > 0 and options.scale > 0):
+        parser.error("--repeats, --seconds and --scale must be above 0")
     if options.profile:
         options.contenders, options.repeats = ["tidegate"], 1
     return options
@@ -145,7 +147,7 @@ async def main(options: argparse.Namespace) -> bool:
             if not contenders:
                 continue
             row_began = time.monotonic()
-            row = await bench.row(workload.on(broker), broker, contenders)
+            row = await bench.row(workload.on(broker, options.scale), broker, contenders)
             if contenders != shown:
                 print(heading(shown := contenders))
             print(row.markdown(), flush=True)
@@ -160,6 +162,8 @@ async def main(options: argparse.Namespace) -> bool:
 
 
 if __name__ == "__main__":
+    # The loader's client reports each retry on a new topic, and each topic that was deleted.
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     try:
         sys.exit(not asyncio.run(main(_options())))
     except (BrokerFailed, BrokerUnavailable) as error:

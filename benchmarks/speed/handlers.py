@@ -11,9 +11,11 @@ from pydantic import BaseModel
 from .workloads import IO_SECONDS, NUMBER, RETRY_WAIT, Workload
 
 handled: list[Any] = []
-"""The number of each finished message, as its digits or as an integer. For latency, the nanoseconds taken."""
+"""The number of each finished message, as digits or an integer. For latency, when it started and was sent."""
 overlaps: list[int] = []
 """The messages that started while another of their key was running."""
+moving: set[bool] = set()
+"""Filled when a redrive has taken its first message, which starts the clock."""
 _note = handled.append
 
 Plain = Callable[[Any], None]
@@ -41,7 +43,7 @@ def plain(workload: Workload) -> Plain:
         _note(Charge.model_validate_json(body).n)
 
     def latency(body: bytes) -> None:
-        _note(monotonic_ns() - int(body[NUMBER]))
+        _note((monotonic_ns(), int(body[NUMBER])))
 
     return latency if workload.mode == "latency" else model if workload.handler == "model" else empty
 
@@ -58,7 +60,7 @@ def coroutine(workload: Workload) -> Async:
         _note(Charge.model_validate_json(body).n)
 
     async def latency(body: bytes) -> None:
-        _note(monotonic_ns() - int(body[NUMBER]))
+        _note((monotonic_ns(), int(body[NUMBER])))
 
     async def io(body: bytes) -> None:
         number = int(body[NUMBER])
@@ -96,8 +98,12 @@ def plain_batch(bodies: list[bytes]) -> None:
     handled.extend([body[NUMBER] for body in bodies])
 
 
+def start_moving() -> None:
+    moving.add(True)
+
+
 def by_hand(workload: Workload) -> Callable[[Any, bytes], Awaitable[None]]:
-    """Key order and retries as users write them where the framework has neither. Takes the key and the body."""
+    """Key order and retries as users write them where a framework has neither. Takes a key and a body."""
     handle = coroutine(workload)
     locks: defaultdict[Any, asyncio.Lock] = defaultdict(asyncio.Lock)
 

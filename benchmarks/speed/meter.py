@@ -1,12 +1,12 @@
-"""Times a contender from a thread beside it, so that all are timed alike and none pays for it by the message."""
+"""Times a contender from a thread beside it, so all are timed alike and none pays by the message."""
 
 import statistics
 import time
 from typing import NamedTuple
 
-from .handlers import handled, overlaps
+from .handlers import handled, moving, overlaps
 from .job import Job
-from .workloads import Backlog
+from .workloads import PUBLISH_RATE, Backlog
 
 # The window opens this long after the first message, or at a tenth of the backlog if that comes sooner.
 _WARM_UP = 0.2
@@ -17,6 +17,7 @@ _CLOSES_AT = 0.9
 _LOOK_EVERY = 0.02
 _START_TIMEOUT = 120
 _FINISH_TIMEOUT = 15
+_CATCHING_UP = 2
 # Long enough for the last commits and acks to have gone out.
 _SETTLING = 0.5
 
@@ -43,9 +44,18 @@ def _until(count: float, seconds: float) -> Sample:
     return now
 
 
+def _on_progress(count: float, seconds: float) -> Sample:
+    """The same, and then until the next message. So a window holds whole bursts, with their fetching."""
+    now = _until(count, seconds)
+    return now if now.done >= count else _until(now.done + 1, _FINISH_TIMEOUT)
+
+
 def started() -> None:
-    if not _until(1, _START_TIMEOUT).done:
-        raise Failed(f"nothing was handled in {_START_TIMEOUT} s")
+    deadline = time.monotonic() + _START_TIMEOUT
+    while not handled and not moving:
+        time.sleep(_LOOK_EVERY / 4)
+        if time.monotonic() > deadline:
+            raise Failed(f"nothing was handled in {_START_TIMEOUT} s")
 
 
 def measure(job: Job) -> dict[str, float]:
@@ -54,21 +64,35 @@ def measure(job: Job) -> dict[str, float]:
 
 def _throughput(job: Job) -> dict[str, float]:
     backlog = job.workload.backlog
-    first = _until(backlog.count * _OPENS_AT, _WARM_UP)
-    last = _until(backlog.count * _CLOSES_AT, job.seconds)
-    _check(backlog)
+    if job.workload.mode == "redrive":
+        # Timed from its start, or a contender that moves all before it handles any would get the moving free.
+        first, last = _sample(), _on_progress(backlog.count * _CLOSES_AT, 2 * job.seconds)
+    else:
+        first = _on_progress(backlog.count * _OPENS_AT, _WARM_UP)
+        last = _on_progress(backlog.count * _CLOSES_AT, job.seconds)
     if (done := last.done - first.done) == 0:
         raise Failed("nothing was handled while the clock ran")
+    _check(backlog)
     seconds = last.wall - first.wall
     return {"rate": done / seconds, "cpu_us": (last.cpu - first.cpu) / done * 1e6, "seconds": seconds}
 
 
 def _latency(job: Job) -> dict[str, float]:
-    """Messages that were published before the contender was ready are gone by the end of the warm-up."""
-    time.sleep(_SETTLING)
+    """Timed once the contender has caught up with what was published while it started."""
+    ready = time.monotonic_ns() + _WARM_UP * 1e9
+    deadline = time.monotonic() + _FINISH_TIMEOUT
+    while (latest := handled[-1])[1] < ready:
+        if time.monotonic() > deadline:
+            raise Failed(f"it stayed {(latest[0] - latest[1]) / 1e9:.1f} s behind")
+        time.sleep(_LOOK_EVERY)
+    deadline = time.monotonic() + _CATCHING_UP
+    while handled[-1][0] - handled[-1][1] > _LOOK_EVERY * 1e9 and time.monotonic() < deadline:
+        time.sleep(_LOOK_EVERY)
     first = len(handled)
+    wanted = max(2, PUBLISH_RATE * job.seconds)
     time.sleep(job.seconds)
-    if len(delays := handled[first:]) < 100 * job.seconds:
+    _until(first + wanted, _FINISH_TIMEOUT)
+    if len(delays := [start - sent for start, sent in handled[first:]]) < wanted:
         raise Failed(f"only {len(delays)} messages were handled")
     cuts = statistics.quantiles(delays, n=100, method="inclusive")
     return {"p50_ms": cuts[49] / 1e6, "p99_ms": cuts[98] / 1e6}

@@ -32,7 +32,7 @@ def _record(backlog: Backlog, number: int) -> Record:
 
 async def _paced(backlog: Backlog) -> AsyncIterator[bytes]:
     while True:
-        await asyncio.sleep(1 / PUBLISH_RATE)
+        await asyncio.sleep(-time.monotonic() % (1 / PUBLISH_RATE))
         yield backlog.body(time.monotonic_ns())
 
 
@@ -57,7 +57,7 @@ class KafkaStage:
 
     async def trickle(self, place: Place, backlog: Backlog) -> None:
         async for body in _paced(backlog):
-            await self._rig.producer.send_and_wait(place.sources[0], body)
+            await self._rig.producer.send(place.sources[0], body)
 
     async def clear(self, place: Place) -> None:
         admin = self._rig.admin
@@ -65,7 +65,7 @@ class KafkaStage:
             await admin.delete_topics(topics)
 
     async def _load(self, backlog: Backlog) -> list[str]:
-        """In whole batches of the default 16 KiB, which is several times as fast as a `send` for each record."""
+        """In whole batches of the default 16 KiB: several times as fast as a `send` for each record."""
         producer = self._rig.producer
         topics = await asyncio.gather(*(self._rig.source(backlog.partitions) for _ in range(backlog.sources)))
         logs = list(itertools.product(topics, range(backlog.partitions)))
@@ -106,7 +106,7 @@ class RabbitMQStage:
         return places
 
     async def trickle(self, place: Place, backlog: Backlog) -> None:
-        async with place.rig.connection.channel() as channel:
+        async with place.rig.connection.channel(publisher_confirms=False) as channel:
             async for body in _paced(backlog):
                 await channel.default_exchange.publish(aio_pika.Message(body), place.sources[0])
 

@@ -1,5 +1,6 @@
 """The work, as data: what is on the broker, and what the handler does with it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -59,22 +60,21 @@ class Workload:
     mode: Mode = "consume"
     headline: bool = False
     # About a second's work for the fastest contender, which is the bare client.
-    kafka: int = 500_000
+    kafka: int = 800_000
     classic: int = 50_000
     quorum: int = 0
     """The backlog on each broker, or 0 where the workload is not run."""
 
-    def on(self, broker: str) -> "Workload":
+    def on(self, broker: str, scale: float) -> "Workload":
+        count = math.ceil(getattr(self, broker) * scale)
         partitions = self.backlog.partitions if broker == "kafka" else 1
-        return replace(
-            self, backlog=replace(self.backlog, count=getattr(self, broker), partitions=partitions)
-        )
+        return replace(self, backlog=replace(self.backlog, count=count, partitions=partitions))
 
 
 _PLAIN = Backlog()
 _KEYED = Backlog(keys=1000)
 _TENANTS = Backlog(keys=1000, tenants=100)
-_KEYED_ONLY = {"kafka": 400_000}
+_KEYED_ONLY = {"kafka": 500_000}
 _KAFKA_ONLY = {**_KEYED_ONLY, "classic": 0}
 
 WORKLOADS = [

@@ -9,7 +9,7 @@ from aio_pika.abc import AbstractIncomingMessage
 from .. import handlers
 from ..job import Job
 from ..workloads import BATCH_SIZE
-from .tuning import ACK_EVERY, prefetch
+from .tuning import ACK_EVERY, UNCONFIRMED, prefetch
 
 
 def run(job: Job) -> None:
@@ -37,7 +37,8 @@ async def _main(job: Job) -> None:
         await message.ack()
 
     async def move(message: AbstractIncomingMessage) -> None:
-        await mover.default_exchange.publish(message, str(job.spare))
+        handlers.start_moving()
+        await mover.default_exchange.publish(aio_pika.Message(message.body, delivery_mode=2), str(job.spare))
         await message.ack()
 
     connection = await aio_pika.connect(job.url)
@@ -49,6 +50,6 @@ async def _main(job: Job) -> None:
         await (await channel.get_queue(name, ensure=False)).consume(on_message)
     if redrive:
         mover = await connection.channel()
-        await mover.set_qos(prefetch_count=prefetch(job))
+        await mover.set_qos(prefetch_count=UNCONFIRMED)
         await (await mover.get_queue(job.sources[0])).consume(move)
     await asyncio.Event().wait()

@@ -59,4 +59,5 @@ async def _redrive(job: Job) -> None:
     ):
         tasks.create_task(_consume(job, [job.spare]))
         async for records in _polls(job, job.sources, 2000, f"{job.group}-mover"):
+            handlers.start_moving()
             await asyncio.gather(*[await producer.send(job.spare, each.value, each.key) for each in records])

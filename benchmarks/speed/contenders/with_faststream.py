@@ -1,7 +1,7 @@
 """FastStream on uvloop, with its logging, dependency injection and default JSON decoding off.
 
-Its default on Kafka commits before handling, and its `ACK` policy commits every message. So this acks by hand,
-many messages at once. Its `max_workers` is at-least-once only with one consumer for each partition, so work
+Its default on Kafka commits before handling, and its `ACK` policy commits every message. So this acks many
+messages at once. Its `max_workers` is at-least-once only with one consumer for each partition, so work
 that waits is taken in batches and spread over tasks by hand.
 """
 
@@ -17,7 +17,7 @@ from faststream.rabbit import Channel, RabbitBroker, RabbitQueue
 from .. import handlers
 from ..job import Job
 from ..workloads import BATCH_SIZE
-from .tuning import ACK_EVERY, AT_ONCE, prefetch
+from .tuning import ACK_EVERY, AT_ONCE, UNCONFIRMED, prefetch
 
 _COMMIT_EVERY = 10_000
 
@@ -37,7 +37,7 @@ async def _undecoded(message: Any) -> Any:
 
 
 def _kafka(job: Job) -> KafkaBroker:
-    broker = KafkaBroker(job.server, logger=None, apply_types=False, acks="all")
+    broker = KafkaBroker(job.server, logger=None, apply_types=False, acks="all", max_batch_size=1 << 20)
     handle, by_hand = handlers.plain(job.workload), handlers.by_hand(job.workload)
     turns = itertools.count(1)
 
@@ -61,8 +61,8 @@ def _kafka(job: Job) -> KafkaBroker:
         await message.ack()
 
     async def move(message: Any) -> None:
-        for start in range(0, len(message.body), 100):  # A published batch must fit in 16 KiB.
-            await broker.publish_batch(*message.body[start : start + 100], topic=job.spare)
+        handlers.start_moving()
+        await broker.publish_batch(*message.body, topic=job.spare)
         await message.ack()
 
     def subscribe(topics: Any, function: Any, size: int | None = None, group: str = job.group) -> None:
@@ -78,7 +78,7 @@ def _kafka(job: Job) -> KafkaBroker:
 
     if job.workload.mode == "redrive":
         subscribe([job.spare], serial)
-        subscribe(job.sources, move, BATCH_SIZE, f"{job.group}-mover")
+        subscribe(job.sources, move, AT_ONCE, f"{job.group}-mover")
     elif job.waits:
         subscribe(job.sources, concurrent, AT_ONCE)
     elif job.workload.handler == "batch":
@@ -114,11 +114,12 @@ def _rabbitmq(job: Job) -> RabbitBroker:
         await message.ack()
 
     async def move(message: Any) -> None:
+        handlers.start_moving()
         await broker.publish(message.body, job.spare, persist=True)
         await message.ack()
 
     def subscribe(queues: Any, function: Any) -> None:
-        channel = Channel(prefetch_count=prefetch(job))
+        channel = Channel(prefetch_count=UNCONFIRMED if function is move else prefetch(job))
         for name in queues:
             queue = RabbitQueue(name, declare=False)
             broker.subscriber(queue, channel=channel, ack_policy=AckPolicy.MANUAL, decoder=_undecoded)(

@@ -4,10 +4,10 @@ An agent with `concurrency` keeps no order, so key order and retries are by hand
 """
 
 import asyncio
-import os
 from typing import Any
 
 import faust
+import faust.transport.drivers.aiokafka
 import uvloop
 
 from .. import handlers
@@ -36,7 +36,6 @@ async def _main(job: Job) -> None:
         topic_disable_leader=True,
         topic_allow_declare=False,
         stream_recovery_delay=0,
-        broker_max_poll_records=int(os.environ.get("XP", 0)) or None,
     )
     handle, by_hand = handlers.plain(job.workload), handlers.by_hand(job.workload)
 

@@ -96,6 +96,7 @@ def _move(channel: Any, job: Job) -> None:
             channel.basic_ack(frame.method.delivery_tag, frame.method.multiple)
 
     def on_message(channel: Any, _: Any, properties: Any, body: bytes) -> None:
+        handlers.start_moving()
         channel.basic_publish("", job.spare, body, properties, mandatory=True)
 
     channel.confirm_delivery(on_confirm)

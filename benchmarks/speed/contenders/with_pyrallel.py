@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from typing import Any
 
 import uvloop
@@ -13,6 +12,7 @@ from .. import handlers
 from ..job import Cannot, Job
 from ..workloads import RETRY_WAIT
 
+# With polls of 500, the I/O workload takes three times the CPU.
 _POLL = 64
 
 
@@ -34,15 +34,16 @@ async def _main(job: Job) -> None:
         await handle(item.payload)
 
     execution = ExecutionConfig(
-        max_in_flight=int(os.environ.get("XF", 1000)),
+        max_in_flight=1000,
         retry_backoff_ms=round(RETRY_WAIT * 1000),
         retry_jitter_ms=0,
     )
     parallel = ParallelConsumerConfig(
         # A poll waits until it is full, so at low load the smallest is the quickest.
-        poll_batch_size=1 if job.workload.mode == "latency" else int(os.environ.get("XP", _POLL)),
+        poll_batch_size=1 if job.workload.mode == "latency" else _POLL,
         ordering_mode="key_hash" if job.ordered else "unordered",
-        strict_completion_monitor_enabled=os.environ.get("XS", "1") == "1",
+        # It wakes the scheduler on each completion, which only costs time where polls follow at once.
+        strict_completion_monitor_enabled=job.waits or job.workload.mode == "latency",
         execution=execution,
     )
     for topic in job.sources:  # A consumer takes one topic.

@@ -39,7 +39,7 @@ def run(job: Job) -> None:
 
     handled = [topic(name) for name in ([job.spare] if redrive else job.sources)]
     if redrive:
-        app.dataframe(topic(job.sources[0])).to_topic(handled[0])
+        app.dataframe(topic(job.sources[0])).update(lambda _: handlers.start_moving()).to_topic(handled[0])
     for frame in map(app.dataframe, handled):
         if batches:
             frame.sink(_Batches())

@@ -5,8 +5,8 @@ Its retries wait whole seconds in delay queues, so those and key order are by ha
 
 import asyncio
 import logging
-import os
 import threading
+import warnings
 from typing import Any
 
 import structlog
@@ -32,6 +32,7 @@ from .tuning import ACK_EVERY, prefetch
 def run(job: Job) -> None:
     # It warns of each message that a handler leaves to be acked later.
     logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", "Starting a single-worker")
     structlog.configure(
         wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR), cache_logger_on_first_use=True
     )
@@ -52,6 +53,7 @@ def _serial(job: Job, config: RabbitConfig) -> None:
         bodies: list[bytes] = []
 
         def ack_up_to(message: RabbitMessage) -> None:
+            # It offers no public way to the channel. Its own ack for each message takes more CPU.
             broker._transport._consumer_channels[queue].basic_ack(message.delivery_tag, multiple=True)
 
         def serial(message: RabbitMessage) -> None:
@@ -66,9 +68,6 @@ def _serial(job: Job, config: RabbitConfig) -> None:
                 bodies.clear()
                 ack_up_to(message)
 
-        if os.environ.get("XA"):
-            broker.subscriber(queue, prefetch_count=prefetch(job))(handle)
-            return
         function = batched if job.workload.handler == "batch" else serial
         broker.subscriber(queue, ack_policy=AckPolicy.MANUAL, prefetch_count=prefetch(job))(function)
 
@@ -91,4 +90,5 @@ async def _concurrent(job: Job, config: RabbitConfig) -> None:
 def _redrive(job: Job, config: RabbitConfig) -> None:
     transport = SyncTransport(config.connection)
     transport.connect()
+    handlers.start_moving()
     DLQInspector(transport).replay(job.sources[0], target_queue=job.spare, target_exchange="")

@@ -7,6 +7,7 @@ from typing import Any
 from tenacity import wait_fixed
 
 from tidegate import App, Park, Retry
+from tidegate.broker import Source
 from tidegate.cli.loading import log_to_stderr, run_async
 
 from .. import handlers
@@ -37,7 +38,17 @@ async def _consume(app: App, job: Job) -> None:
         options["retry"] = Retry(wait=wait_fixed(RETRY_WAIT))
     special = {"model": handlers.typed, "batch": handlers.batch, "def": handlers.plain(workload)}
     app.handler(job.sources, **options)(special.get(workload.handler) or handlers.coroutine(workload))
+    if len(job.sources) > 1:
+        await _create_side_destinations(app, job)
     await app.run()
+
+
+async def _create_side_destinations(app: App, job: Job) -> None:
+    """A first start creates them. That is start-up, but the first source would start the clock during it."""
+    from tests.rigs import RecordingSink
+
+    async with app.connected() as broker:
+        await asyncio.gather(*(broker.subscribe(Source(name), RecordingSink()) for name in job.sources))
 
 
 async def _replay(app: App, job: Job) -> None:
@@ -49,7 +60,7 @@ async def _replay(app: App, job: Job) -> None:
 
 
 async def _redrive(app: App, job: Job) -> None:
-    """The clock starts only with the first redriven message, since the handler notes none before."""
+    """Parks the whole backlog, off the clock, and redrives it to the same worker."""
     (source,) = job.sources
     handle, parking = handlers.coroutine(job.workload), True
 
@@ -65,5 +76,5 @@ async def _redrive(app: App, job: Job) -> None:
         while sum(n for (action, _), n in counts.items() if action == "parked") < job.workload.backlog.count:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         parking = False
-        await app.redrive(source)
+        await app.redrive(source, on_progress=lambda _: handlers.start_moving())
         await asyncio.Event().wait()
