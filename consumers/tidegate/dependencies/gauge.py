@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from tidegate.dependencies.calls import TICK, Calls
-from tidegate.dependencies.window import Shape, Window, thinned
+from tidegate.dependencies.window import TELLING, Shape, Window, thinned
 
 T = TypeVar("T")
 Ticks = Generator[None, None, T]
@@ -54,16 +54,20 @@ class Gauge:
                 if window or self._has_settled():
                     window = window or Window(self.limit, self._tick_began, self._shape)
                     window.add(calls, self.now)
-                    if window.samples:
-                        self.latency, self.span = window.mean, window.span
+                    self._note(window)
                     if window.seconds >= self.span and enough(window):
                         break
             elif window:
                 window.saturated |= calls.saturated
         window = window or Window(self.limit, self.now, self._shape)
         self._shape.learn(window)
-        self.span = window.span or self.span
+        self._note(window)
         return window
+
+    def _note(self, window: Window) -> None:
+        self.latency = window.mean or self.latency
+        # A few quick calls that end between the slow ones must not close a window by themselves.
+        self.span = window.span if window.samples >= TELLING else max(self.span, window.span)
 
     def _has_settled(self) -> bool:
         starts = thinned(self._calls.starts + self._calls.timeouts[:32], 32)

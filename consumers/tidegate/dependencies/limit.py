@@ -89,6 +89,11 @@ class AdaptiveLimit:
     def _called(self) -> bool:
         return self._replicas.calling and self._busy
 
+    @property
+    def _margin(self) -> float:
+        """The extra evidence needed to probe early. Each replica's false alarm would cost all of them."""
+        return TARGET if self._replicas else 0
+
     def _run(self) -> Ticks[None]:
         gauge = self._gauge
         while (window := (yield from gauge.watch(_first_impression))).hopeless:
@@ -119,8 +124,9 @@ class AdaptiveLimit:
             # Latency has fallen since the first replica cut, and this limit may have grown into the gap.
             yield from self._probe(base, window, min(self._wanted, self._usual))
         elif base.compare(window) < 0:
+            if over < -self._margin:
+                self._probe_at = now
             base.lower(window)
-            self._probe_at = now
         elif not window.saturated:
             if over > _DOUBLE and window.served < 1:
                 base.learn(window)  # One call at a time stands in no queue of ours.
@@ -139,7 +145,7 @@ class AdaptiveLimit:
         fitting = self._wanted * math.exp(min(room, self._stride if now >= self._hold_until else 0))
         if grew_from and room < 0:
             fitting = self._wanted = self._peak = max(fitting, grew_from)
-        slid = fitting < _SLID * self._peak and base.compare(window) > 0
+        slid = fitting < _SLID * self._peak / math.exp(self._margin) and base.compare(window) > 0
         if slid or (now >= self._probe_at and window.mean > SLACK):
             yield from self._probe(base, window, fitting)
         elif now >= self._trial_at and abs(room) < _NEAR and not self._replicas:
@@ -176,11 +182,13 @@ class AdaptiveLimit:
         low = (
             min(max(fitting, loaded.used / _DEEPEST_CUT), loaded.used) * _PROBE_DEPTH / math.exp(self._target)
         )
-        surprise = False
+        surprise, shift = False, 0.0
         if windows := (yield from probe(gauge, base, self._replicas, loaded, low)):
             unloaded = windows.pop()
             surprise = base.compare(unloaded) != 0
-            base.proven &= len(windows) == 1
+            shift = abs(base.over(unloaded))
+            if len(windows) > 1 and max(windows[-1].score, unloaded.score) < base.score - _NEAR:
+                base.proven = False  # Two limits agree that it was too high, so it is replaced, not pooled.
             base.learn(unloaded)
             if surprise:
                 self._target, self._trial_at = TARGET, gauge.now
@@ -197,7 +205,8 @@ class AdaptiveLimit:
         if self._replicas:
             self._hold_until = gauge.now + _HOLD
         rest = max(_PROBE_EVERY, _PROBE_REST * (gauge.now - began))
-        self._probe_at = gauge.now + (rest / 3 if surprise or base.error > _NEAR else rest)
+        unsure = shift > self._margin if self._replicas else surprise or base.error > _NEAR
+        self._probe_at = gauge.now + (rest / 3 if unsure else rest)
 
     def _bounded(self, limit: float) -> float:
         return min(max(limit, 1), self._maximum)

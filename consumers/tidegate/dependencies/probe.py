@@ -51,7 +51,7 @@ def _is_unloaded(base: Baseline, windows: list[Window]) -> bool:
         # Too high a baseline hides a queue, so it takes two limits that agree. The loaded calls will not
         # do for one: they straddle the change, and the slowest have timed out.
         return len(windows) > 2 and fall < _IDLED
-    if base.proven and below.score > base.score - _IDLED / 2:
+    if base.proven and below.score > base.score - max(_IDLED / 2, 1.5 * below.error):
         return True
     # While calls queue, latency falls as fast as the limit.
     return fall < math.log(above.used / below.limit) - _IDLED
@@ -70,6 +70,8 @@ def _measure(gauge: Gauge, replicas: Replicas, limit: int) -> Ticks[Window]:
         # Among replicas the cut lasts for heartbeats anyway, so precision comes free.
         if replicas and window.seconds < _HEARTBEATS / 6:
             return False
+        if window.seconds < _LONG and window.samples + window.lost < _PLENTY / 3:
+            return False  # These may hold none of the rare, dear calls, and so look precise.
         precise = window.error < (_ROUGH if window.seconds > _LONG + gauge.span else _PRECISE)
         return precise or window.samples + window.lost > _PLENTY or window.hopeless
 

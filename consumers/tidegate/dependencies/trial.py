@@ -46,7 +46,8 @@ def try_neighbours(gauge: Gauge, base: Baseline, target: float, maximum: int) ->
             gauge.set(limit)
             there = yield from gauge.watch(enough, longest)
             homeward = abs(expected - TARGET) < abs(base.over(here) - TARGET) and target != TARGET
-            needed = 0 if homeward else max(_GAIN, 2 * math.hypot(here.goodput_error, there.goodput_error))
+            chance = 2 * math.hypot(here.goodput_error, there.goodput_error)
+            needed = 0 if homeward else max(_GAIN, chance)
             if there.goodput - here.goodput < needed or base.lossy(there) or not there.saturated:
                 break
             here = there

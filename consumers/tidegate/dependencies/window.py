@@ -13,7 +13,7 @@ _SAMPLE = 256
 """Latencies read from one tick. They give its mean to about 5%, in 15 µs."""
 _REMEMBERED = 5
 """Windows behind a `Shape`. Their median ignores the two that straddle a change in the dependency."""
-_TELLING = 10
+TELLING = 10
 """Calls in a window that says something of their spread."""
 _LONGEST_TAIL = 8
 """In mean latencies. One call in ten costing 20 times more needs 5; a lone hung call must not count."""
@@ -36,7 +36,7 @@ class Shape:
         self._recent: deque[tuple[float, float]] = deque([(self.variance, self.tail)], _REMEMBERED)
 
     def learn(self, window: "Window") -> None:
-        if window.samples >= _TELLING:
+        if window.samples >= TELLING:
             self._recent.append((window.variance, window.tail))
             self.variance, self.tail = map(median_high, zip(*self._recent, strict=True))
 
@@ -125,7 +125,7 @@ class Window:
     @property
     def hopeless(self) -> bool:
         """Whether next to nothing succeeded: an outage, from which no latency can be learnt."""
-        return self.lost >= 3 and self.loss > 0.9
+        return self.lost >= 3 and self.loss > 0.9 and self.served < self.limit / 10
 
     @property
     def _typical(self) -> float:

@@ -1,0 +1,132 @@
+"""The limit alone, against dependencies that the simulator does not model."""
+
+import heapq
+import math
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tidegate.dependencies.calls import TICK, Calls
+from tidegate.dependencies.limit import INITIAL, AdaptiveLimit
+
+
+class Caller:
+    """Keeps up to `demand` calls running. `answer(in_flight)` gives a call's latency and its success."""
+
+    def __init__(self, maximum=1000):
+        self.adaptive = AdaptiveLimit(maximum)
+        self.now = 0.0
+        self.running = []
+
+    def run(self, seconds, answer, demand=math.inf):
+        limits = []
+        for _ in range(round(seconds / TICK)):
+            calls, until = Calls(saturated=demand > self.adaptive.limit), self.now + TICK
+            while True:
+                while len(self.running) < min(self.adaptive.limit, demand):
+                    latency, succeeds = answer(len(self.running) + 1)
+                    heapq.heappush(self.running, (self.now + latency, self.now, succeeds))
+                if self.running[0][0] > until:
+                    break
+                self.now, started, succeeded = heapq.heappop(self.running)
+                if succeeded:
+                    calls.starts.append(started)
+                    calls.latencies.append(self.now - started)
+                else:
+                    calls.failures += 1
+            self.now = until
+            self.adaptive.update(calls, until, until)
+            limits.append(self.adaptive.limit)
+        return limits
+
+
+def pool(workers, seconds=0.1):
+    return lambda in_flight: (seconds * max(1, in_flight / workers), True)
+
+
+def median(values):
+    return sorted(values)[len(values) // 2]
+
+
+def test_a_few_very_fast_calls_do_not_collapse_the_limit():
+    random = Random(0)
+    limits = Caller(100).run(120, lambda _: (0.005 if random.random() < 0.01 else 0.3, True))[100:]
+    assert median(limits) == 100
+    assert min(limits) >= 50
+
+
+def test_instant_errors_do_not_raise_the_limit():
+    random = Random(0)
+
+    def answer(in_flight):
+        return (random.uniform(0.05, 0.15), True) if in_flight <= 30 else (0.002, False)
+
+    limits = Caller().run(60, answer)[50:]
+    assert 27 <= median(limits) <= 33
+    assert max(limits) < 45
+
+
+def test_a_quiet_hour_does_not_raise_the_limit():
+    caller = Caller()
+    assert set(caller.run(3600, pool(20, 1), demand=2)) == {INITIAL}
+    assert max(caller.run(60, pool(20, 1))) <= 40
+
+
+def test_errors_at_any_load_do_not_collapse_the_limit():
+    caller, random = Caller(), Random(0)
+    caller.run(20, pool(30))
+    limits = caller.run(60, lambda in_flight: (pool(30)(in_flight)[0], random.random() > 0.3))
+    assert 30 <= median(limits[100:]) <= 60
+
+
+def test_it_comes_back_from_an_outage():
+    caller = Caller()
+    caller.run(20, pool(100))
+    assert caller.run(20, lambda _: (0.01, False))[-1] == 1
+    assert 100 <= median(caller.run(10, pool(100))[50:]) <= 200
+
+
+def test_calls_of_microseconds_are_never_throttled():
+    adaptive, random, limits = AdaptiveLimit(1000), Random(0), []
+    for tick in range(600):
+        now, latency = tick * TICK, random.uniform(1e-6, 5e-5)
+        adaptive.update(Calls([now] * 1000, [latency] * 1000, saturated=True), now, now)
+        limits.append(adaptive.limit)
+    assert set(limits[10:]) == {1000}
+
+
+def test_a_probe_that_hung_calls_starve_is_given_up():
+    caller, now = Caller(20), 0
+    while caller.run(TICK, pool(1000))[0] != 11:
+        assert caller.now < 30
+    for tick in range(50):
+        now = caller.now + tick * TICK
+        caller.adaptive.update(Calls(saturated=True), now, now)
+    assert caller.adaptive.limit == 20
+
+
+numbers = st.floats() | st.integers() | st.text(max_size=2) | st.none()
+peers = st.lists(st.dictionaries(st.sampled_from(["cut", "measured", "limit", "other"]), numbers), max_size=3)
+ticks = st.tuples(st.lists(st.floats(0, 100), max_size=30), st.integers(0, 20), st.booleans(), peers)
+
+
+@given(st.integers(1, 50), st.lists(ticks, max_size=30))
+def test_the_limit_stays_in_range_whatever_it_sees_or_hears(maximum, steps):
+    adaptive = AdaptiveLimit(maximum)
+    for tick, (latencies, lost, saturated, heard) in enumerate(steps * 5):
+        now = tick * 10.0
+        adaptive.hear(heard)
+        adaptive.update(Calls([now] * len(latencies), latencies, [now] * lost, saturated=saturated), now, now)
+        assert 1 <= adaptive.limit <= maximum
+        assert all(map(math.isfinite, adaptive.share().values()))
+
+
+@pytest.mark.parametrize("share", [{"cut": 5, "measured": 0}, {"cut": 0, "measured": 0}, {"cut": 2**31}])
+def test_a_replica_that_never_answers_holds_nobody_down(share):
+    caller, limits = Caller(), []
+    for _ in range(200):
+        caller.adaptive.hear([share])
+        limits += caller.run(1, pool(20, 0.2))
+    assert 20 <= median(limits) <= 40

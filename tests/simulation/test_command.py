@@ -1,0 +1,93 @@
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from tidegate import TidegateError
+from tidegate.cli.simulate import simulate
+from tidegate.simulation.scenario import built_in
+
+OWN = """
+description = "<script>alert(1)</script> \\u001b[31m"
+duration = "12s"
+[dependencies.db]
+workers = 4
+[dependencies.mail]
+[sources.orders]
+uses = "db"
+backlog = 10_000
+[sources.letters]
+uses = "mail"
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.toml").write_text(OWN, encoding="utf-8-sig", newline="\r\n")
+    cli = typer.Typer()
+    cli.command()(simulate)
+    return lambda *words: CliRunner().invoke(cli, words, catch_exceptions=False)
+
+
+def test_with_no_name_it_lists_the_scenarios(command):
+    assert list(json.loads(command("--json").stdout)) == built_in()
+    assert "60 workers to 3" in command().stdout
+
+
+def test_a_summary_and_a_report_show_the_users_text_as_text(command, tmp_path):
+    printed = command("own.toml", "--report", "out.html").stdout
+    assert re.search(r"db +0-12 s +80/s +\d+%", printed)
+    assert "\x1b" not in printed
+    page = (tmp_path / "out.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    images = [ElementTree.fromstring(image) for image in re.findall("<svg.*?</svg>", page, re.DOTALL)]
+    assert [len(image.findall("{*}g")) for image in images] == [4, 4, 2]
+
+
+def test_the_users_settings_apply_and_their_broker_and_port_stay_untouched(command, tmp_path):
+    (tmp_path / "real.toml").write_text(
+        'broker = "unknown://"\n[dependencies.db]\nmax_concurrency = 2\n[sources.elsewhere]\npriority = "high"'
+    )
+    data = json.loads(command("own.toml", "--config", "real.toml", "--json").stdout)
+    (phase,) = data["dependencies"]["db"]["phases"]
+    assert phase["limit"] == 2
+    assert 0.4 < phase["share"] < 0.55
+    assert data["ignored"] == ["sources.elsewhere"]
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (OWN.replace("workers", "wrokers"), "did you mean 'workers'"),
+        (OWN.replace("workers = 4", "workers = 0"), "dependencies.db.workers"),
+        (OWN.replace('uses = "db"', ""), "'orders' needs `uses`"),
+        (OWN.replace('uses = "db"', 'uses = "dbs"'), "no dependency 'dbs'"),
+        (OWN + "[[changes]]\nat = 20", "changes must be in order"),
+        (OWN + "[[changes]]\nat = 5\nsources.orders.backlog = 1", "only the `rate`"),
+        (OWN + 'rate = "1e9/s"', "shorten `duration`"),
+        ("[", "not valid TOML"),
+        ("", "dependencies: Field required"),
+    ],
+)
+def test_a_bad_scenario_gets_one_clear_error(command, tmp_path, text, problem):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(TidegateError, match=re.escape(problem)):
+        command("bad.toml")
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        (["stedy"], "did you mean 'steady'"),
+        (["gone.toml"], "Cannot read gone.toml"),
+        (["tiny", "--report", "nowhere/out.html"], "no folder nowhere"),
+    ],
+)
+def test_bad_arguments(command, words, problem):
+    with pytest.raises(TidegateError, match=problem):
+        command(*words)

@@ -1,0 +1,94 @@
+"""What the defaults promise, on the real engine. The clock is virtual, so each run is the same."""
+
+import pytest
+
+from tidegate.overload.levels import Level
+from tidegate.simulation.results import quantile, share
+from tidegate.simulation.run import simulate
+from tidegate.simulation.scenario import Scenario, built_in, load_scenario
+
+QUICK = {"capacity-drop", "slowdown", "tiny", "thrashing", "too-many-requests"}
+
+
+def run(name, duration=None, **settings):
+    scenario = load_scenario(name)
+    return simulate(scenario.model_copy(update={"duration": duration or scenario.duration}), **settings)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.soak]) for name in built_in()]
+)
+def test_goodput_is_near_capacity_and_the_queue_is_short(name):
+    scenario = load_scenario(name)
+    result = simulate(scenario).dependencies["api"]
+    for phase in result.phases:
+        allowed = round(max(10, 50 * scenario.at(phase.start).dependencies["api"].call_time))
+        if settled := result.seconds[phase.start + allowed : phase.end]:
+            assert share(settled) >= 0.9
+            assert phase.latency <= 2
+
+
+def test_the_measure_can_tell_a_bad_limit():
+    def fixed(limit):
+        settings = {"api": {"adaptive": False, "max_concurrency": limit}}
+        return run("tiny", 30, dependencies=settings).dependencies["api"].phases[0]
+
+    assert fixed(1).share == pytest.approx(0.5, abs=0.03)
+    assert fixed(1).reached_after is None
+    assert fixed(20).latency == pytest.approx(10.8, rel=0.05)
+    assert fixed(200).share < 0.5, "the dependency works on calls that have timed out"
+
+
+def test_a_healthy_backlog_stays_normal():
+    assert run("steady", 60).dependencies["api"].phases[0].level == "NORMAL"
+
+
+def test_a_handler_that_always_takes_three_seconds_stays_normal_and_gets_its_maximum():
+    model = {"workers": 10_000, "service": 3, "spread": 0, "timeout": 60}
+    scenario = Scenario(duration=90, dependencies={"api": model}, sources={"jobs": {"backlog": 20_000}})
+    (phase,) = simulate(scenario, dependencies={"api": {"max_concurrency": 200}}).dependencies["api"].phases
+    assert (phase.level, phase.limit) == ("NORMAL", 200)
+
+
+def test_a_slowdown_degrades_within_seconds_and_healing_undoes_it():
+    changes = [{"at": at, "dependencies": {"api": {"service": time}}} for at, time in [(15, 1), (45, 0.1)]]
+    model = {"service": 0.1, "timeout": 10}
+    scenario = Scenario(dependencies={"api": model}, sources={"jobs": {"backlog": 10**6}}, changes=changes)
+    levels = [second.level for second in simulate(scenario).dependencies["api"].seconds]
+    assert (levels[14], levels[22], levels[44], levels[59]) == (0, Level.DEGRADED, Level.DEGRADED, 0)
+
+
+def test_urgent_work_barely_notices_a_background_backlog():
+    shared = load_scenario("priorities").model_copy(update={"duration": 60})
+    alone = simulate(shared.model_copy(update={"sources": {"payments": shared.sources["payments"]}}))
+    beside = simulate(shared)
+    p99s = [quantile(result.sources["payments"].waits, 0.99) for result in (alone, beside)]
+    assert p99s[1] <= 3 * p99s[0]
+    assert beside.dependencies["api"].phases[0].share >= 0.85
+
+
+def test_replicas_do_not_take_each_others_queue_for_the_baseline():
+    model = {"workers": 32, "service": 0.4, "timeout": 20}
+    scenario = Scenario(
+        duration=150, replicas=8, dependencies={"api": model}, sources={"jobs": {"backlog": 10**6}}
+    )
+    late = simulate(scenario).dependencies["api"].seconds[60:]
+    assert share(late) >= 0.9
+    assert quantile([second.latency / second.unloaded for second in late], 0.5) <= 2.5
+
+
+def test_a_seed_repeats_a_run():
+    model = {"workers": 2, "errors": 0.2}
+    scenario = Scenario(duration=20, dependencies={"api": model}, sources={"jobs": {"rate": 30}})
+    assert simulate(scenario, seed=1) == simulate(scenario, seed=1) != simulate(scenario, seed=2)
+
+
+def test_a_gradual_change_passes_through_the_values_between():
+    ramp = load_scenario("ramp")
+    assert [ramp.at(second).sources["jobs"].rate for second in (19, 49, 79, 89, 90)] == [
+        20,
+        210,
+        400,
+        400,
+        20,
+    ]
