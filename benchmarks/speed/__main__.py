@@ -49,10 +49,9 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--repeats",
         type=int,
-        default=3,
-        help="runs of Tidegate, the best bare client and the best peer (3). The rest run once",
+        help="runs of Tidegate, the best bare client and the best peer (3 on headline workloads, else 1)",
     )
-    parser.add_argument("--repeat-all", action="store_true", help="repeat the rest too")
+    parser.add_argument("--repeat-all", action="store_true", help="repeat the other contenders too")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of each backlog (1)")
     parser.add_argument("--seconds", type=float, default=1.5, help="the longest that one run is timed (1.5)")
     parser.add_argument(
@@ -62,7 +61,9 @@ def _options() -> argparse.Namespace:
         "--profile", metavar="FILE", help="profile Tidegate instead, and keep the last one here"
     )
     options = parser.parse_args()
-    if options.repeats < 1 or not (options.seconds > 0 and options.scale > 0):
+    if (options.repeats is not None and options.repeats < 1) or not (
+        options.seconds > 0 and options.scale > 0
+    ):
         parser.error("--repeats, --seconds and --scale must be above 0")
     if options.profile:
         options.contenders, options.repeats = ["tidegate"], 1
@@ -80,9 +81,10 @@ class Bench:
         """A round is one run of each contender, so that a slow spell of the machine falls on all alike."""
         options, stage = self._options, await self._stage(broker)
         row = Row(workload, broker, {each: [] for each in contenders})
+        repeats = options.repeats or (3 if workload.headline else 1)
         repeated = len(contenders if options.repeat_all else {each.role for each in contenders})
-        places = await stage.places(workload, len(contenders) + repeated * (options.repeats - 1))
-        for round_ in range(options.repeats):
+        places = await stage.places(workload, len(contenders) + repeated * (repeats - 1))
+        for round_ in range(repeats):
             if round_ == 1 and not options.repeat_all:
                 contenders = [best for role in _ROLES if (best := row.best(role))]
             for contender in contenders:
@@ -168,3 +170,5 @@ if __name__ == "__main__":
         sys.exit(not asyncio.run(main(_options())))
     except (BrokerFailed, BrokerUnavailable) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
