@@ -37,6 +37,17 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{name}: needs a real {broker.title}")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config) -> None:
+    """Parallel runs share one broker of each kind."""
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    for name, broker in BROKERS.items():
+        # The fixture meets the same problem, and reports it against the tests that it affects.
+        with contextlib.suppress(BrokerFailed, BrokerUnavailable):
+            os.environ[broker.variable] = stack.enter_context(running(name))
+
+
 def pytest_itemcollected(item: pytest.Item) -> None:
     """Mark a test by its fixtures, or by a parameter that names the broker or its fixture."""
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()

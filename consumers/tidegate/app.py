@@ -200,10 +200,23 @@ class App(Router, Operations):
         """Send bytes, text, or anything else as JSON. Returns once the broker has confirmed."""
         message = encode_body(body), as_name(key), encode_headers(headers)
         if self.engine is not None:
+            if asyncio.get_running_loop() is not self.engine.governor.loop:
+                raise TidegateError("The app runs on another event loop: use app.publish_from_thread")
             await publish(self.engine.broker, target, *message)
             return
         async with self.connected() as broker:
             await publish(broker, target, *message)
+
+    def publish_from_thread(
+        self, target: str, body: Any, *, key: str | bytes | int | None = None, headers: Headers = ()
+    ) -> None:
+        """`publish` for a plain `def` handler, or any other thread, while the app is running."""
+        if self.engine is None or asyncio._get_running_loop() is self.engine.governor.loop:
+            raise TidegateError(
+                "publish_from_thread is for threads of a running app: use `await app.publish`"
+            )
+        sending = self.publish(target, body, key=key, headers=headers)
+        asyncio.run_coroutine_threadsafe(sending, self.engine.governor.loop).result()
 
     @asynccontextmanager
     async def running(self, *, broker: Broker | None = None) -> AsyncIterator[None]:
@@ -233,8 +246,7 @@ class App(Router, Operations):
                     loop.add_signal_handler(number, on_signal)
                     stack.callback(signal.signal, number, before)
                     stack.callback(loop.remove_signal_handler, number)
-            async with self.running():
-                await stop.wait()
+            await self._run_until(stop)
 
     def stop(self) -> None:
         """Make `run()` drain and return."""
@@ -264,6 +276,24 @@ class App(Router, Operations):
             await stack.enter_async_context(self.joined(engine, replay))
             stack.push_async_callback(engine.stop, self.settings.grace)
             yield engine
+
+    async def _run_until(self, stop: asyncio.Event) -> None:
+        """A stop during start-up cancels it."""
+        started = False
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(None) as starting:
+                    watch = asyncio.create_task(stop.wait())
+                    stack.callback(watch.cancel)
+                    watch.add_done_callback(lambda _: started or starting.reschedule(0))
+                    try:
+                        await stack.enter_async_context(self.running())
+                    finally:
+                        started = True
+            except TimeoutError:
+                if not starting.expired():
+                    raise
+            await stop.wait()
 
     def _retire(self, governor: Governor) -> None:
         governor.close()

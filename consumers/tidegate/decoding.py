@@ -3,11 +3,13 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from typing_extensions import is_typeddict
 
 from tidegate.errors import ConfigError
 from tidegate.message import Message
@@ -20,6 +22,8 @@ _BOM = b"\xef\xbb\xbf"
 
 
 def is_async(function: object) -> bool:
+    while isinstance(function, partial):
+        function = function.func
     call = getattr(type(function), "__call__", None)  # noqa: B004
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
 
@@ -45,9 +49,9 @@ def decoding(annotation: Any, decoder: Decoder | None) -> Callable[[Message], An
         if decoder:
             raise ConfigError("decoder= has no use when the handler takes a Message")
         return lambda message: message
-    if allowed == {bytes} and not decoder:
+    if not decoder and annotation in (bytes, bytes | None):
         return attrgetter("body") if nullable else _bytes
-    parse = decoder or (_text if allowed == {str} else _json(annotation))
+    parse = decoder or (_raw(annotation, allowed) if allowed in ({bytes}, {str}) else _json(annotation))
 
     def decode(message: Message) -> Any:
         body = message.body
@@ -77,6 +81,15 @@ def attribute_path(annotation: Any, path: tuple[str, ...]) -> tuple[str, ...]:
     raise ConfigError(f"the body has no field {path[0]!r}{suggestion(path[0], list(known))}")
 
 
+def json_path(annotation: Any, path: tuple[str, ...]) -> tuple[str, ...]:
+    """`path` as the JSON spells it: attribute names are replaced by their aliases."""
+    for member in members(annotation) if path else ():
+        if (fields := _fields(member)) and (field := fields.get(path[0])):
+            spelling = [name for name, other in fields.items() if other[0] == field[0]][-1]
+            return spelling, *json_path(field[1], path[1:])
+    return path
+
+
 def literal_values(annotation: Any, path: tuple[str, ...]) -> list[Any]:
     """The values that a `Literal` field allows, over all the models of a union."""
     found: list[Any] = []
@@ -97,7 +110,7 @@ def _fields(model: Any) -> dict[str, tuple[str, Any]] | None:
             for spelling in (name, field.validation_alias)
             if isinstance(spelling, str)
         }
-    if dataclasses.is_dataclass(model):
+    if dataclasses.is_dataclass(model) or is_typeddict(model):
         return {name: (name, annotation) for name, annotation in get_type_hints(model).items()}
     return None
 
@@ -109,8 +122,10 @@ def _bytes(message: Message) -> bytes:
     return body
 
 
-def _text(body: bytes) -> str:
-    return body.decode("utf-8-sig")
+def _raw(annotation: Any, allowed: set[Any]) -> Decoder:
+    """Text, or bytes with constraints."""
+    validate = TypeAdapter(annotation).validator.validate_python
+    return validate if bytes in allowed else lambda body: validate(body.decode("utf-8-sig"))
 
 
 def _json(annotation: Any) -> Decoder:

@@ -28,4 +28,5 @@ def describe(error: BaseException) -> str:
         if module.partition(".")[0] not in ("tidegate", "asyncio")
     ]
     ends = dict.fromkeys(theirs[-1:] + theirs[:1])
-    return type(error).__name__ + (f" at {', from '.join(ends)}" if ends else "")
+    ours = f" ({error})" if isinstance(error, ConfigError) else ""
+    return type(error).__name__ + ours + (f" at {', from '.join(ends)}" if ends else "")

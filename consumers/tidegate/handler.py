@@ -72,6 +72,8 @@ def _read_signature(function: Callable[..., Any], has_decoder: bool) -> tuple[An
     if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
         raise ConfigError("the first parameter must take the message's body")
     body, *others = parameters
+    if body.name in ("self", "cls"):
+        raise ConfigError("register a method once it is bound, as in app.handler(SOURCE)(service.method)")
     if hints[body.name] is Context:
         raise ConfigError("the body comes first, and the Context after it")
     if hints[body.name] is body.empty and not has_decoder:

@@ -6,6 +6,9 @@ from email.utils import parsedate_to_datetime
 
 from tidegate.units import DurationLike, seconds
 
+# It is another system's word, and some send a date where a duration belongs.
+_LONGEST_RETRY_AFTER = 3600.0
+
 
 class Park(Exception):
     """Put the message in parking now, with no retries."""
@@ -30,7 +33,8 @@ class Overloaded(Exception):
 
     def __init__(self, retry_after: DurationLike | None = None) -> None:
         super().__init__(retry_after)
-        self.retry_after = None if retry_after is None else _retry_after(retry_after)
+        after = None if retry_after is None else _retry_after(retry_after)
+        self.retry_after = after and min(after, _LONGEST_RETRY_AFTER)
 
 
 class Refused(Overloaded):

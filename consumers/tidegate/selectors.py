@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from tidegate.decoding import is_async
 from tidegate.errors import ConfigError
 from tidegate.message import Message
 from tidegate.units import DurationLike, seconds
@@ -28,6 +29,8 @@ class Selection(NamedTuple):
 
 
 def parse_selector(option: str, selector: object) -> Selection:
+    if is_async(selector):
+        raise ConfigError(f"{option}= cannot be asynchronous")
     if callable(selector):
         return Selection("function", selector)
     kind, _, target = (part.strip() for part in str(selector).partition(":"))

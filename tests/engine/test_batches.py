@@ -27,14 +27,14 @@ async def test_a_batch_runs_when_it_is_full_or_has_waited(app):
     assert calls == [(0, 10), (0, 10), (2, 3)]
 
 
-@pytest.mark.parametrize("keys", [0, 1, 7])
+@pytest.mark.parametrize(("keys", "deadline"), [(0, None), (1, None), (1, "1h"), (7, None)])
 @pytest.mark.parametrize(
     ("bad", "reason"), [("13", "exhausted"), ("-1", "rejected"), ("not a number", "invalid")]
 )
-async def test_one_bad_item_is_isolated_and_order_is_kept(app, keys, bad, reason):
+async def test_one_bad_item_is_isolated_and_order_is_kept(app, keys, deadline, bad, reason):
     done, calls = [], []
 
-    @app.handler("in", batch_size=64, retry=Retry(stop=stop_after_attempt(2)))
+    @app.handler("in", batch_size=64, deadline=deadline, retry=Retry(stop=stop_after_attempt(2)))
     async def handle(items: list[int]):
         calls.append(items)
         await asyncio.sleep(0.01)

@@ -72,18 +72,20 @@ async def test_a_few_bad_messages_on_their_own_are_parked(app):
         assert reasons(harness.parked) == ["exhausted"] * 8
 
 
-async def test_an_outage_under_sparse_traffic_parks_nothing(app):
+@pytest.mark.parametrize("gap", [0, 30])
+async def test_an_outage_under_sparse_traffic_parks_nothing(app, gap):
     @app.handler("in")
     async def handle(body: bytes):
         if now() < healed:
             raise OSError
 
     async with Harness(app) as harness:
-        healed = now() + 600
-        for n in range(11):
+        healed = now() + 300
+        for n in range(5):
             harness.put("in", n)
-            await harness.advance("1m")
-        assert (len(harness.handled), harness.parked) == (11, [])
+            await harness.advance(gap)
+        await harness.advance(healed + 10 - now())
+        assert (len(harness.handled), harness.parked) == (5, [])
 
 
 @pytest.mark.parametrize("tenant", [None, "header:tenant"])

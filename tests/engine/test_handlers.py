@@ -85,12 +85,14 @@ async def test_a_plain_function_runs_in_a_thread_with_its_context(app):
 
     @app.handler("in", tenant="header:tenant")
     def handle(message: Message, ctx: Context):
+        app.publish_from_thread("out", message.body)
         seen.append(
             (threading.current_thread() is threading.main_thread(), message.id, ctx.tenant, ctx.attempt)
         )
 
     async with Harness(app, virtual=False) as harness:
         await harness.send("in", b"x", headers={"tenant": "acme"})
+    assert bodies(harness.published("out")) == [b"x"]
     assert seen == [(False, "in:0:0", "acme", 1)]
 
 
@@ -198,10 +200,10 @@ async def test_a_pattern_picks_up_later_sources(app):
 
 
 async def test_an_async_decoder_keeps_arrival_order_and_outlasts_its_registry(app):
-    order, failures = Order(), iter(range(3))
+    order, failures = Order(), iter(range(30))
 
     async def decode(body):
-        if body == b"5" and next(failures, None) is not None:
+        if body == b"unknown schema" or (body >= b"5" and next(failures, None) is not None):
             raise ConnectionError
         await asyncio.sleep(1 / (1 + int(body)))
         return {"key": int(body) % 2, "n": int(body)}
@@ -212,10 +214,10 @@ async def test_an_async_decoder_keeps_arrival_order_and_outlasts_its_registry(ap
             await asyncio.sleep(0.01)
 
     async with Harness(app) as harness:
-        for body in [*map(str, range(10)), "not a number"]:
+        for body in ["0", "unknown schema", *map(str, range(1, 10)), "not a number"]:
             harness.put("in", body)
         await harness.idle()
-        assert reasons(harness.parked) == ["invalid"]
+        assert reasons(harness.parked) == ["invalid"] * 2
     order.check(10)
 
 
@@ -267,3 +269,42 @@ async def test_an_app_that_cannot_run_says_why():
         app.handler("in")(good)
         with pytest.raises(ConfigError, match=message):
             await app.run()
+
+
+async def test_a_middleware_that_forgets_to_await_loses_nothing(app, caplog):
+    @app.middleware
+    async def wrap(ctx, call_next):
+        return call_next()
+
+    app.handler("in")(good)
+    async with Harness(app) as harness:
+        await harness.send("in", {"accountId": "a", "cents": 1})
+        assert (harness.handled, harness.pending("in")) == ([], 1)
+    assert "without awaiting it" in caplog.text
+
+
+async def test_a_routed_handler_orders_by_an_aliased_field(app):
+    order = Order()
+
+    @app.handler("in", route_by="header:type", when="charge", order_by="body:account")
+    async def handle(body: Charge):
+        with order.running(body.account, body.cents):
+            await asyncio.sleep(1)
+
+    async with Harness(app) as harness:
+        for cents in range(5):
+            harness.put("in", {"accountId": "a", "cents": cents}, headers={"type": "charge"})
+        await harness.idle()
+    order.check(5)
+
+
+async def test_a_stop_during_start_up_ends_it(app):
+    @app.lifespan
+    async def never_ready():
+        app.stop()
+        await asyncio.Event().wait()
+        yield
+
+    app.handler("in")(good)
+    await asyncio.wait_for(app.run(), 20)
+    assert app.engine is None

@@ -103,6 +103,8 @@ def test_a_retry_policy_that_cannot_work_is_refused(options):
         (Defer(after="30s"), "requested", 0),
         (Overloaded(retry_after="30"), "overloaded", 0),
         (ExceptionGroup("tasks", [Defer(30)]), "requested", 0),
+        (ExceptionGroup("tasks", [Overloaded(30), Overloaded(30)]), "overloaded", 0),
+        (ExceptionGroup("tasks", [Overloaded(30), KeyError()]), "error", 1),
         (asyncio.CancelledError(), "error", 1),
         (SystemExit(), "error", 1),
         (TimeoutError(), "timeout", 1),
@@ -152,8 +154,14 @@ async def test_a_timeout_cancels_the_handler_and_costs_an_attempt(app):
         assert reasons(harness.deferred) == ["timeout"]
 
 
-async def test_a_timed_out_thread_keeps_its_key(app):
+@pytest.mark.parametrize("by_middleware", [False, True])
+async def test_a_timed_out_thread_keeps_its_key(app, by_middleware):
     order, release = Order(), threading.Event()
+
+    @app.middleware
+    async def limit(ctx, call_next):
+        async with asyncio.timeout(0.02 if by_middleware and not release.is_set() else None):
+            await call_next()
 
     @app.handler("in", timeout="50ms")
     def handle(number: int):
@@ -167,7 +175,7 @@ async def test_a_timed_out_thread_keeps_its_key(app):
         await harness.advance("200ms")
         release.set()
         await until(lambda: harness.pending("in") == 0, 20)
-    order.check(2)
+    assert (order.overlaps, order.finished["k"]) == (0, [1, 1, 2] if by_middleware else [1, 2])
 
 
 async def test_shutdown_finishes_short_work_and_gives_long_work_back_uncharged():

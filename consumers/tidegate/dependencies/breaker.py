@@ -11,6 +11,8 @@ _MANY = 20
 _FEW = 3
 _SILENCE = 1.0
 _KEEP_COMING = 10.0
+# Or when nothing has for this long, which is well within the default retries.
+_LONG_SILENCE = 60.0
 PROBE_INTERVAL = 0.4
 # How long the messages that a successful probe jumped over may fail without reopening the breaker.
 _JUMPED_GRACE = 30.0
@@ -99,7 +101,8 @@ class Breaker:
             or now - self._silent_since < self.window(latency)
         ):
             return
-        if waiting > count or self._latest - self._silent_since > _KEEP_COMING:
+        keep_coming = self._latest - self._silent_since > _KEEP_COMING
+        if waiting > count or keep_coming or now - self._silent_since > _LONG_SILENCE:
             self._open(now)
 
     @staticmethod

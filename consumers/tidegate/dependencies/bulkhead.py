@@ -5,6 +5,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker, Witness
@@ -18,7 +19,17 @@ from tidegate.settings import DependencySettings
 # The pause after push-back that names no time, when no other call is running: four calls a second.
 _PUSH_BACK_PAUSE = 0.25
 # A dependency that names a longer time is still asked this often.
-_LONGEST_PAUSE = 60.0
+LONGEST_PAUSE = 60.0
+WANTED_FOR = 10.0
+"""A priority wants a dependency for this many seconds after it last had work for it."""
+
+
+class Claim(NamedTuple):
+    """Keeps a dependency's last permit for a route that others would always beat to it."""
+
+    rank: int
+    route: object
+    needs_others: bool
 
 
 class Bulkhead:
@@ -43,6 +54,7 @@ class Bulkhead:
         """When each priority last had work for it."""
         self.rate_limited = -math.inf
         """When work last waited for the rate limit."""
+        self.claim: Claim | None = None
         self.waiting = 0
         """Messages in memory that need it."""
         self.on_room: Callable[[], None] = lambda: None
@@ -52,8 +64,16 @@ class Bulkhead:
         self._arrivals = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
 
-    def admits(self, now: float) -> bool:
-        return not self._waiters and self._open_now(now)
+    def admits(self, now: float, rank: int, route: object = None) -> bool:
+        behind = self._waiters and self._waiters[0][0] <= rank
+        return not (behind or self._claimed(now, rank, route)) and self._open_now(now)
+
+    def stake(self, claim: Claim) -> None:
+        if (claim.needs_others or self._waiters) and (self.claim is None or self.claim.rank > claim.rank):
+            self.claim, self.guarded = claim, True
+
+    def wanted_above(self, rank: int, now: float) -> bool:
+        return rank > 0 and now - max(self.wanted[:rank]) < WANTED_FOR
 
     def take(self) -> None:
         self.in_flight += 1
@@ -68,7 +88,7 @@ class Bulkhead:
     async def acquire(self, rank: int, wait: float | None) -> None:
         """Take a permit, behind higher priorities and earlier callers, or raise `Refused`."""
         now = self.wanted[rank] = self._clock.now()
-        if self.in_flight < self.limit and self.admits(now):
+        if self.in_flight < self.limit and self.admits(now, rank):
             self._take_alone(now)
             return
         if wait is not None and (self.breaker.is_open or self._paused_until - now > wait):
@@ -107,7 +127,7 @@ class Bulkhead:
         # Refusals are instant, so without this the whole buffer would be refused before the next tick.
         self.limit = max(1, min(self.limit, self.in_flight - 1))
         if self.in_flight <= 1:
-            self._paused_until = self._clock.now() + min(retry_after or _PUSH_BACK_PAUSE, _LONGEST_PAUSE)
+            self._paused_until = self._clock.now() + min(retry_after or _PUSH_BACK_PAUSE, LONGEST_PAUSE)
             self.guarded = True
 
     def tick(self, now: float) -> Calls:
@@ -128,11 +148,21 @@ class Bulkhead:
             self._waiters = sorted(waiter for waiter in self._waiters if not waiter[2].done())
             self._grant()
             self.calls.saturated = self.in_flight >= self.limit
-        self.guarded = bool(self.bucket or self._waiters or self.breaker.is_open or now < self._paused_until)
+        shut = self.breaker.is_open or now < self._paused_until
+        self.guarded = bool(shut or self.bucket or self._waiters or self.claim)
         return calls
 
     def _target(self) -> int:
         return min(self.ceiling, self.adaptive.limit) if self.adaptive else self.ceiling
+
+    def _claimed(self, now: float, rank: int, route: object) -> bool:
+        claim = self.claim
+        if claim is None or claim.route is route or self.in_flight + 1 < self.limit:
+            return False
+        # Its other dependency may stay full for long, so an only permit is kept every other second.
+        if claim.needs_others and self.limit == 1 and now % 2 < 1:
+            return False
+        return claim.rank < rank or (claim.rank == rank and route is not None)
 
     def _open_now(self, now: float) -> bool:
         wait = max(self._paused_until - now, self.breaker.probe_wait(now))
@@ -151,9 +181,9 @@ class Bulkhead:
     def _grant(self) -> None:
         now = self._clock.now()
         while self._waiters:
-            granted = self._waiters[0][2]
+            rank, _, granted = self._waiters[0]
             if not granted.done():
-                if self.in_flight >= self.limit or not self._open_now(now):
+                if self.in_flight >= self.limit or self._claimed(now, rank, None) or not self._open_now(now):
                     return
                 self._take_alone(now)
                 granted.set_result(None)

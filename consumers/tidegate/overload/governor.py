@@ -15,8 +15,8 @@ from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.dependencies.calls import TICK, Calls
 from tidegate.errors import describe
 from tidegate.overload.classifier import Classifier
-from tidegate.overload.levels import Level
-from tidegate.overload.policy import policy_table
+from tidegate.overload.levels import PRIORITIES, Level
+from tidegate.overload.policy import Action, policy_table
 from tidegate.overload.signals import DependencySignals, ProcessSignals
 from tidegate.overload.thresholds import Thresholds
 from tidegate.reasons import Reason
@@ -83,6 +83,14 @@ class Governor:
         for subject in subjects:
             level = max(level, self.classifier.level(subject), self.heard.get(subject, level))
         return level
+
+    def action(self, level: Level, rank: int, bulkheads: Iterable[Bulkhead]) -> Action:
+        """What work of that priority, on those dependencies, does at that level."""
+        action: Action = getattr(self.policy[level], PRIORITIES[rank])
+        if action != "pause" or any(one.wanted_above(rank, self.clock.now()) for one in bulkheads):
+            return action
+        # With nobody to make room for, a pause would only hide whether the dependency has recovered.
+        return "pause" if getattr(self.policy[self.level(())], PRIORITIES[rank]) == "pause" else "reduced"
 
     def cause(self, subjects: Iterable[str]) -> str:
         """Why `level` is what it is, as `subject: signal`. Empty at NORMAL."""

@@ -1,16 +1,20 @@
 """Builds the function that decodes a job and calls its handler, through any middleware."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
 from tidegate.context import Context
+from tidegate.dependencies.dependency import RUNNER
+from tidegate.errors import ConfigError
 from tidegate.handler import Handler
 from tidegate.message import Message
 from tidegate.outcomes import Invalid
 from tidegate.runtime.settlement import Settlement
 from tidegate.runtime.threads import Threads
+from tidegate.runtime.worker import Worker
 from tidegate.scheduling.batches import Batch
 from tidegate.scheduling.job import UNDECODED, Job
 
@@ -26,7 +30,7 @@ def caller(
     *,
     batched: bool,
 ) -> Callable[[Job], Awaitable[Any]]:
-    invoke = _invoker(handler, threads)
+    invoke = _invoker(handler, threads, wrapped=bool(middleware))
     for outer in reversed(middleware):
         invoke = _wrapped(outer, invoke)
     decode = handler.decode
@@ -90,14 +94,25 @@ def _decoding_into(function: Callable[[Any], Any], decode: Callable[[Message], A
     return call
 
 
-def _invoker(handler: Handler, threads: Threads) -> _Invoke:
+def _invoker(handler: Handler, threads: Threads, *, wrapped: bool) -> _Invoke:
     function, name = handler.function, handler.context_name
 
     def call(body: Any, job: Job) -> Any:
         return function(body, **{name: Context(job)}) if name else function(body)
 
     async def call_plain(body: Any, job: Job) -> None:
-        result = await threads.run(partial(call, body, job))
+        worker = RUNNER.get()
+        assert isinstance(worker, Worker)
+        running, worker.in_thread = threads.run(partial(call, body, job)), True
+        try:
+            result = await (asyncio.shield(running) if wrapped else running)
+        except asyncio.CancelledError:
+            # A middleware's timeout cannot stop the thread either, so it too must keep the key.
+            if not job.holding.ending:
+                await asyncio.wait([running])
+            raise
+        finally:
+            worker.in_thread = False
         # A lambda or a wrapper may only have made the coroutine that does the work.
         if result is not None and inspect.isawaitable(result):
             await result
@@ -106,4 +121,17 @@ def _invoker(handler: Handler, threads: Threads) -> _Invoke:
 
 
 def _wrapped(middleware: Middleware, inner: _Invoke) -> _Invoke:
-    return lambda body, job: middleware(Context(job), partial(inner, body, job))
+    async def call(body: Any, job: Job) -> None:
+        made: list[Any] = []
+
+        def call_next() -> Awaitable[Any]:
+            made.append(next_step := inner(body, job))
+            return next_step
+
+        await middleware(Context(job), call_next)
+        for step in made:
+            if inspect.iscoroutine(step) and inspect.getcoroutinestate(step) == inspect.CORO_CREATED:
+                step.close()
+                raise ConfigError("a middleware called call_next() without awaiting it")
+
+    return call

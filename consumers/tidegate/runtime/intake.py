@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tidegate.broker import Assignment, Subscription
 from tidegate.clock import Clock
+from tidegate.errors import describe
 from tidegate.message import Message
 from tidegate.reasons import Reason
 from tidegate.runtime.labels import Labels
@@ -164,6 +165,7 @@ class Intake:
         while self.undecoded:
             message, lane = self.undecoded[0]
             job = await self._decode(message, holding)
+            self.trouble(Reason.OUTAGE, None)
             self.undecoded.popleft()
             self._undecoded_bytes -= job.size
             self._admit([job], lane)
@@ -175,14 +177,25 @@ class Intake:
         while True:
             attempt += 1
             try:
-                async with asyncio.timeout(self.routes[0].settings.timeout):
-                    body = await self.routes[0].handler.decode(message)
+                body = await self._try_decoding(message)
                 return self.labels.job(message, holding, self.clock.now(), body)
             except Exception as error:
-                if isinstance(error, ValueError) or (
-                    attempt >= _DECODE_ATTEMPTS and self.settlement.budget >= 1
-                ):
-                    return self.labels.unusable(
-                        message, holding, self.clock.now(), Fault(Reason.INVALID, error)
-                    )
-            await asyncio.sleep(2 ** min(attempt - 1, _DECODE_ATTEMPTS))
+                if isinstance(error, ValueError) or await self._decodes_others(attempt - _DECODE_ATTEMPTS):
+                    fault = Fault(Reason.INVALID, error)
+                    return self.labels.unusable(message, holding, self.clock.now(), fault)
+                self.trouble(Reason.OUTAGE, f"its decoder raised {describe(error)}")
+            await asyncio.sleep(2 ** min(attempt - 1, 3))
+
+    async def _decodes_others(self, probe: int) -> bool:
+        """Whether a later message decodes, looking further on each time."""
+        if probe < 0 or len(self.undecoded) < 2:
+            return False
+        try:
+            await self._try_decoding(self.undecoded[min(2 ** (probe % 16), len(self.undecoded) - 1)][0])
+        except Exception:
+            return False
+        return True
+
+    async def _try_decoding(self, message: Message) -> object:
+        async with asyncio.timeout(self.routes[0].settings.timeout):
+            return await self.routes[0].handler.decode(message)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tidegate.decoding import any_json, attribute_path, is_model
+from tidegate.decoding import any_json, attribute_path, is_model, json_path
 from tidegate.handler import BROKER_ORDER
 from tidegate.history import NO_HISTORY
 from tidegate.message import Message
@@ -95,8 +95,10 @@ class Labels:
         return reader(self._fitted(selection))(job.message, body)
 
     def _fitted(self, selection: Selection) -> Selection:
-        if not (selection.path and self._decoded):
+        if not selection.path:
             return selection
+        if not self._decoded:
+            return Selection("body", ".".join(json_path(self._first.handler.item, selection.path)))
         return Selection("body", ".".join(attribute_path(self._first.handler.item, selection.path)))
 
 

@@ -6,6 +6,7 @@ from tidegate.dependencies.calls import TICK
 from tidegate.reasons import Reason
 from tidegate.scheduling.aside import Relief
 from tidegate.scheduling.lanes import TENANT, Lanes, lane_name
+from tidegate.scheduling.route import Route
 
 if TYPE_CHECKING:
     from tidegate.runtime.intake import Intake
@@ -43,7 +44,9 @@ class Pacing:
         self._diverted = diverted
         if lanes is not None and not lanes.holding.ending:
             if not all(route.paused for route in intake.routes):
-                self._make_room(lanes, now, slow=rate < _READ_SPEED)
+                self._make_room(
+                    lanes, now, slow=rate < _READ_SPEED and not all(map(_at_read_speed, intake.routes))
+                )
                 if lanes.in_use:
                     budget = min(2 * intake.window.size, intake.window.cap // 2)
                     lanes.tick(now, budget, intake.byte_cap // 2, self._held_back())
@@ -122,3 +125,9 @@ class Pacing:
             intake.trouble(
                 Reason.LANES_FULL, "no lane is free, so some messages wait behind others' backlogs"
             )
+
+
+def _at_read_speed(route: Route) -> bool:
+    """Whether only the processor holds it back. On a busy machine that may be at any rate."""
+    unhindered = route.queue.ring and not route.running and not any(one.guarded for one in route.bulkheads)
+    return bool(unhindered) and 0 < route.mean_time < 1 / _READ_SPEED

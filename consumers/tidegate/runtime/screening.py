@@ -35,7 +35,7 @@ class Screen:
         self._costs: list[float] = []
         self._max_cost: float | None = None
         self._expired = False
-        route.screen = self._passes
+        route.screen, route.clears = self._passes, self._clears
         route.screening = route.handler.deadline is not None
 
     def sample(self, jobs: Sequence[Job]) -> None:
@@ -75,12 +75,22 @@ class Screen:
         self._max_cost = self._threshold() if route.policy.costly == "park" else None
         route.screening = self._max_cost is not None or route.handler.deadline is not None
 
+    def _judge(self, job: Job) -> tuple[bool, bool]:
+        """Whether it is late, and whether it is costly."""
+        deadline = self._read(self._route.handler.deadline, job)
+        late = deadline is not None and self._clock.wall() + self._route.mean_time > as_time(deadline)
+        return late, self._max_cost is not None and self._cost(job) > self._max_cost
+
+    def _clears(self, job: Job) -> bool:
+        try:
+            return not any(self._judge(job))
+        except Exception:
+            return False
+
     def _passes(self, job: Job) -> bool:
         route, settlement = self._route, self._settlement
         try:
-            deadline = self._read(route.handler.deadline, job)
-            late = deadline is not None and self._clock.wall() + route.mean_time > as_time(deadline)
-            costly = self._max_cost is not None and self._cost(job) > self._max_cost
+            late, costly = self._judge(job)
         except Exception as error:
             invalid = Invalid()
             invalid.__cause__ = error

@@ -176,9 +176,8 @@ class Settlement:
         if history.first_failed:
             job.arrived = self._clock.now()
             job.route.retry(job)
-        elif history.due:
-            job.route.queue.push_front(job)
         else:
+            job.arrived = self._clock.now() if history.due else job.arrived
             job.route.queue.push(job)
 
     def _unusable(self, job: Job, fault: Fault) -> None:

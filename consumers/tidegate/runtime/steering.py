@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 
 from tidegate.dependencies.bulkhead import Bulkhead
-from tidegate.overload.governor import PROCESS, Governor
+from tidegate.overload.governor import Governor
 from tidegate.overload.levels import PRIORITIES
 from tidegate.overload.policy import REDUCED_SHARE
 from tidegate.reasons import Reason
@@ -13,8 +13,6 @@ from tidegate.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("tidegate")
 
-# A priority wants a dependency for this many seconds after it last had work for it.
-WANTED_FOR = 10.0
 # Running work is not pre-empted, so this share of a limit is kept free while urgent work is about.
 _URGENT_RESERVE = 0.1
 
@@ -58,15 +56,10 @@ class Steering:
         route.level = governor.level(subjects)
         route.policy = governor.policy[route.level]
         priority = PRIORITIES[route.rank]
-        action = getattr(route.policy, priority)
-        if action == "pause" and not any(_wanted_above(one, route.rank, now) for one in route.bulkheads):
-            # With nobody to make room for, a pause would only hide whether the dependency has recovered.
-            everywhere = max(governor.forced, governor.classifier.level(PROCESS))
-            action = "pause" if getattr(governor.policy[everywhere], priority) == "pause" else "reduced"
-
+        action = governor.action(route.level, route.rank, route.bulkheads)
         share = REDUCED_SHARE if action == "reduced" else 1.0
         route.needs = [
-            (one, min(share, 1 - _URGENT_RESERVE) if route.rank and _wanted_above(one, 1, now) else share)
+            (one, min(share, 1 - _URGENT_RESERVE) if route.rank and one.wanted_above(1, now) else share)
             for one in route.bulkheads
         ]
         route.paused_tenants = self.paused_tenants.get(route.source, ())
@@ -99,5 +92,4 @@ def _contended(bulkhead: Bulkhead, now: float) -> bool:
     return bulkhead.calls.saturated or now - bulkhead.rate_limited < 1
 
 
-def _wanted_above(bulkhead: Bulkhead, rank: int, now: float) -> bool:
-    return rank > 0 and now - max(bulkhead.wanted[:rank]) < WANTED_FOR
+from tidegate.dependencies.bulkhead import WANTED_FOR as WANTED_FOR  # noqa

@@ -59,7 +59,12 @@ class Threads:
                 self._idle -= 1
                 self._summons.put(True)
                 return
-        threading.Thread(target=self._serve, name="tidegate-handler", daemon=True).start()
+        try:
+            threading.Thread(target=self._serve, name="tidegate-handler", daemon=True).start()
+        except RuntimeError:
+            # The process may have no more threads. Its calls wait for one that is running, or the next try.
+            self._summoned = False
+            self._loop.call_soon_threadsafe(self._loop.call_later, 0.1, self._summon)
 
     def _serve(self) -> None:
         while True:

@@ -33,6 +33,7 @@ class Run:
 
     def hand_over(self, bulkhead: Bulkhead) -> bool:
         route = self._job.route
+        route.blame.calls(bulkhead)
         if bulkhead in self.handed_over or bulkhead not in route.bulkheads:
             return False
         route.marks_calls()
@@ -68,6 +69,8 @@ class Worker:
         self.timed_out = False
         self.revoked = False
         self.spoiled = False
+        self.in_thread = False
+        self._blamed = False
         self._pool = pool
         self._run: Run | None = None
         self._context = context
@@ -86,16 +89,17 @@ class Worker:
     def time_out(self) -> None:
         """A thread cannot be stopped, so it keeps its key and permits; only its dependency hears at once."""
         assert self.job is not None
-        self.timed_out, self.deadline = True, math.inf
-        if self.job.route.handler.threaded:
+        self.timed_out, self.spoiled, self.deadline = True, True, math.inf
+        self.job.route.timed_out(self.job.holding.clock.now() - self.started)
+        if self.in_thread:
+            self._blamed = True
             self._blame_run(self.job, TimeoutError())
         else:
             self.task.cancel()
 
     def revoke(self) -> None:
-        assert self.job is not None
-        self.revoked = True
-        if not self.job.route.handler.threaded or self.deadline == self.started == math.inf:
+        self.revoked = self.spoiled = True
+        if not self.in_thread:
             self.task.cancel()
 
     def blame(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
@@ -145,7 +149,7 @@ class Worker:
                     self._run = None
                 route.succeeded(job, self.started, now)
             # What a handler left behind must not reach the next message, so a new worker takes over.
-            if self.timed_out or self.revoked or task.cancelling() or context != clean:
+            if self.spoiled or task.cancelling() or context != clean:
                 self.spoiled = True
                 return
             if now > pool.slice_ends and turn == pool.turn:
@@ -170,7 +174,7 @@ class Worker:
             while not holding.ending and holding.clock.now() > holding.assignment.lease:  # noqa: ASYNC110
                 await asyncio.sleep(_SLICE * 10)
             if holding.ending:
-                self.revoked = True
+                self.revoked = self.spoiled = True
                 raise asyncio.CancelledError
             self.started = holding.clock.now()
             self.deadline = self.started + route.timeout
@@ -180,13 +184,11 @@ class Worker:
 
     def _failed(self, job: Job, error: BaseException, now: float) -> None:
         route = job.route
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
+        error = _verdict(error)
         given_back = self.revoked or self._pool.closed
         if self.timed_out and not isinstance(error, Park | Defer | Overloaded):
             error = TimeoutError("the handler timed out").with_traceback(error.__traceback__)
-        already_blamed = self.timed_out and route.handler.threaded
-        if not (given_back or already_blamed or isinstance(error, Park | Defer | Refused | Invalid)):
+        if not (given_back or self._blamed or isinstance(error, Park | Defer | Refused | Invalid)):
             self._blame_run(job, error)
         route.release(job, max(0.0, now - self.started), self._run.handed_over if self._run else ())
         self.job = self._run = None
@@ -202,3 +204,12 @@ class Worker:
             self.blame(job, run.interrupted[0], error, run.interrupted[1])
         elif run is None or not run.blamed:
             self.blame(job, job.route.whole_call, error, self.started)
+
+
+def _verdict(error: BaseException) -> BaseException:
+    """The one error that speaks for a task group's."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    leaves = [_verdict(one) for one in error.exceptions]
+    real = [one for one in leaves if not isinstance(one, Defer | Overloaded)]
+    return next((one for one in real if isinstance(one, Park)), (real or leaves)[0])

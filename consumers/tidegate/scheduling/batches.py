@@ -67,7 +67,11 @@ class BatchRoute(Route):
                 size = min(size, job.company)
             job.busy = True
             heads.append(job)
-        followers = self.holding.chain(heads, size) if plain and len(heads) < size else []
+        # A tenant's caps count each message as it leaves the queue, which followers do not pass through.
+        chained = len(heads) < size and not self._capped
+        followers = (
+            self.holding.chain(heads, size, self.clears if self.screening else None) if chained else []
+        )
         self._in_batches += len(heads) + len(followers)
         batch = Batch(heads, followers)
         batch.size = len(heads) + len(followers)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker, Witness
-from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.bulkhead import LONGEST_PAUSE, Bulkhead
 from tidegate.history import History
 from tidegate.outcomes import Overloaded
 from tidegate.reasons import Reason
@@ -18,6 +18,7 @@ log = logging.getLogger("tidegate")
 _TENANTS_KEPT = 2048
 # Push-back from two tenants within this many seconds is the dependency's, not theirs.
 _TOGETHER = 2.0
+_RECENT = 5.0
 
 
 class Blame:
@@ -31,7 +32,7 @@ class Blame:
         self.pushed_back: dict[bytes | None, float] = {}
         """Until when each tenant was asked to stay away."""
         self._source = source
-        self._bulkheads = bulkheads
+        self._bulkheads = list(bulkheads)
         self._clock = clock
         self._breakers: dict[bytes | None, Breaker] = {}
         self._last_push_back: tuple[bytes | None, float] = (None, -math.inf)
@@ -48,12 +49,21 @@ class Blame:
             self._moment(history.first_failed) if history and history.first_failed else math.inf,
             history is not None and history.reason == Reason.TIMEOUT,
         )
+        own, others = job.route.own, bulkhead.breaker.last_success
+        if now - others < _RECENT and own.breaker.last_success < others - _TOGETHER:
+            # Other handlers' calls succeed, while this one's have not for a while: the fault is its own.
+            bulkhead = own
         if tenant not in self.open:
             bulkhead.failed(witness, started, timed_out=isinstance(error, TimeoutError))
         if tenant is not None and not bulkhead.breaker.is_open:
             breaker = self.ailing[tenant] = self._breaker(tenant)
             breaker.failed(witness._replace(tenant=None), started, now)
             self._note(tenant, breaker)
+
+    def calls(self, bulkhead: Bulkhead) -> None:
+        """The handler calls this dependency, in `uses` or not, so its outages excuse failures."""
+        if bulkhead not in self._bulkheads:
+            self._bulkheads.append(bulkhead)
 
     def tenant_succeeded(self, tenant: bytes | None, started: float, now: float) -> None:
         breaker = self.ailing[tenant]
@@ -95,7 +105,7 @@ class Blame:
         # One tenant that is told when to come back has a full endpoint of its own: others need not slow down.
         alone = other == tenant or now - at > _TOGETHER
         if retry_after and len(self.pushed_back) < _TENANTS_KEPT:
-            self.pushed_back[tenant] = now + retry_after
+            self.pushed_back[tenant] = now + min(retry_after, LONGEST_PAUSE)
         if not (alone and retry_after) or job.route.queue.has_one_tenant():
             bulkhead.pushed_back(started, None)
 

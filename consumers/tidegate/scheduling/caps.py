@@ -26,12 +26,12 @@ class TenantRules:
     def __init__(self, sections: Mapping[str, TenantSettings]) -> None:
         self._sections = sections
         self._default = sections.get(ANY_TENANT, TenantSettings())
-        self._named = bool(sections.keys() - {ANY_TENANT})
+        self.named = bool(sections.keys() - {ANY_TENANT})
         self.capped = any(section.max_concurrency or section.rate for section in sections.values())
         self._caps: dict[bytes | None, _Cap] = {}
 
     def settings(self, tenant: bytes | None) -> TenantSettings:
-        if not self._named or tenant is None or len(tenant) > _LONGEST_NAME:
+        if not self.named or tenant is None or len(tenant) > _LONGEST_NAME:
             return self._default
         name = as_text(tenant)
         if name not in self._sections and plain(name) not in self._sections:
@@ -39,7 +39,7 @@ class TenantRules:
         return self._default.overlaid(*sections_for(name, self._sections))
 
     def weight(self, tenant: bytes | None) -> float:
-        return (self.settings(tenant) if self._named else self._default).weight
+        return self.settings(tenant).weight
 
     def admits(self, tenant: bytes | None, now: float, on_room: Callable[[bytes | None], None]) -> bool:
         cap = self._caps.get(tenant)

@@ -79,7 +79,7 @@ class Holding:
             self.held.pop(job, None)
         return not self.ending
 
-    def chain(self, heads: Sequence[Job], size: int) -> list[Job]:
+    def chain(self, heads: Sequence[Job], size: int, clears: Callable[[Job], bool] | None) -> list[Job]:
         """Take followers of these heads, to fill their batch up to `size`."""
         chained: list[Job] = []
         count = len(heads)
@@ -88,6 +88,8 @@ class Holding:
             while followers and count < size:
                 job = followers[0]
                 if job.route is not head.route or job.history is not None or 0 < job.company <= count:
+                    break
+                if clears is not None and not clears(job):
                     break
                 size = min(size, job.company or size)
                 job.busy = True

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tidegate.clock import Clock
-from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.bulkhead import Bulkhead, Claim
 from tidegate.handler import Handler
 from tidegate.overload.levels import PRIORITIES, Level
 from tidegate.overload.policy import REDUCED_SHARE, Row
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from tidegate.scheduling.holding import Holding
     from tidegate.scheduling.scheduler import Scheduler
 
+_MOST_LEEWAY = 16
+
 Needs = Sequence[tuple[Bulkhead, float]]
 """Each bulkhead, with the share of its limit that may be filled."""
 
@@ -30,6 +32,8 @@ class Route:
     """Decodes a job and runs the handler on it."""
     screen: Callable[[Job], bool]
     """Asked before each start while `screening`. When it says no, it has dealt with the job."""
+    clears: Callable[[Job], bool]
+    """Whether `screen` would let it pass. It has no effects."""
     holding: "Holding"
     """The source's current assignment."""
 
@@ -55,10 +59,10 @@ class Route:
         self.bulkheads = [*uses, own]
         self.whole_call = uses[0] if len(uses) == 1 else own
         """What a whole run of the handler is a call to. It becomes `own` once the handler marks a call."""
-        self.timeout = min(settings.timeout, self.whole_call.settings.timeout or settings.timeout)
+        self.timeout = self._usual_timeout()
         self.needs: Needs = [(bulkhead, 1.0) for bulkhead in self.bulkheads]
         self.full_needs = self.needs
-        self.queue = FairQueue(rules.weight, self._has_work)
+        self.queue = FairQueue(rules.weight if rules.named else None, self._has_work)
         self.retries: deque[Job] = deque()
         self.blame = Blame(source, self.bulkheads, clock)
         self.level = Level.NORMAL
@@ -74,6 +78,7 @@ class Route:
         """Messages that started and did not end as handled."""
         self.mean_time = 0.0
         self.times = Histogram()
+        self._claim = Claim(self.rank, self, len(uses) > 1)
         self._scheduler = scheduler
         self._rules = rules
         self._capped = rules.capped and handler.tenant is not None
@@ -89,9 +94,12 @@ class Route:
             if bulkhead.in_flight >= bulkhead.limit * share:
                 if share > REDUCED_SHARE or bulkhead.in_flight >= bulkhead.limit:
                     bulkhead.calls.saturated = True
+                if bulkhead is not self.own and (bulkhead.guarded or self._claim.needs_others):
+                    for shared in self.bulkheads[:-1]:
+                        shared.stake(self._claim)
                 return None
             if bulkhead.guarded:
-                if not bulkhead.admits(now):
+                if not bulkhead.admits(now, self.rank, self):
                     return None
                 guarded = True
         if now > self.holding.assignment.lease:
@@ -104,6 +112,7 @@ class Route:
         if job is not None:
             job.busy = True
             if guarded:
+                self._drop_claim()
                 for bulkhead in self.bulkheads:
                     bulkhead.take()
             else:
@@ -147,16 +156,26 @@ class Route:
         """From now on only `call()` blocks are the dependency's calls."""
         self.whole_call, self.timeout = self.own, self.settings.timeout
 
+    def timed_out(self, after: float) -> None:
+        """Until a run has ended, the handler may be one that reaches its `call()` late: allow more time."""
+        if not self.handled and after >= self.timeout:
+            longer, usual = min(2 * self.timeout, self.settings.timeout), self._usual_timeout()
+            self.timeout = longer if longer <= _MOST_LEEWAY * usual else usual
+
     def collect(self) -> None:
         """Pass the latest successes on. Done in bulk, to keep it off the hot path."""
         if starts := self._starts:
             times, self._starts, self._times = self._times, [], []
+            self.timeout = self._usual_timeout()
             self.whole_call.succeeded(starts, times)
             if self.whole_call is not self.own:
                 self.own.breaker.succeeded(len(starts), max(starts), self.holding.clock.now())
             self.mean_time += (self.times.add(times) - self.mean_time) * (0.3 if self.mean_time else 1)
 
     def tick(self, now: float) -> None:
+        shut = self.paused or any(bulkhead.breaker.is_open for bulkhead in self.bulkheads)
+        if shut or not (self.queue.ring or self.retries):
+            self._drop_claim()
         self.queue.tick(self.mean_time)
         if self.blame.ailing or self.blame.pushed_back:
             waiting = Counter(job.tenant for job in self.holding.held)
@@ -168,6 +187,14 @@ class Route:
     def set_gate(self) -> None:
         needed = self._capped or self.paused_tenants or self.blame.open or self.blame.pushed_back
         self.queue.gate = self._gate if needed else None
+
+    def _usual_timeout(self) -> float:
+        return min(self.settings.timeout, self.whole_call.settings.timeout or self.settings.timeout)
+
+    def _drop_claim(self) -> None:
+        for bulkhead in self.bulkheads:
+            if bulkhead.claim is self._claim:
+                bulkhead.claim = None
 
     def _has_work(self) -> None:
         if not self.listed:

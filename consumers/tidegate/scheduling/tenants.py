@@ -10,26 +10,27 @@ LEAST_COST = 20e-6
 _LEAST_QUANTUM = 10 * LEAST_COST
 # One call can cost a tenant this many turns at most, which also bounds the time spent passing over it.
 _DEEPEST_DEBT = 64
-# Idle tenants are remembered up to this many, about 3 MB, so that a busy one is not rebuilt for each message.
-_REMEMBERED = 4096
+# Idle tenants are remembered up to this many, with their credit and cost. With more, one is forgotten
+# as soon as it has nothing ready, and its object serves the next.
+_REMEMBERED = 1024
 
 
 class Tenant:
     __slots__ = ("cost", "credit", "name", "ready", "weight")
 
-    def __init__(self, name: bytes | None, weight: float, cost: float) -> None:
-        self.name = name
-        self.weight = weight
+    def __init__(self) -> None:
+        self.name: bytes | None = None
+        self.weight = 1.0
         self.ready: deque[Job] = deque()
-        self.credit = cost
-        self.cost = cost
+        self.credit = 0.0
+        self.cost = 0.0
         """What its last call took. Each start is charged this, since its own time is not yet known."""
 
 
 class FairQueue:
     """A tenant with ready jobs is either in `ring` or in `gated`."""
 
-    def __init__(self, weight: Callable[[bytes | None], float], on_work: Callable[[], None]) -> None:
+    def __init__(self, weight: Callable[[bytes | None], float] | None, on_work: Callable[[], None]) -> None:
         self.ring: deque[Tenant] = deque()
         self.gated: dict[bytes | None, Tenant] = {}
         self.gate: Callable[[Tenant, float], bool] | None = None
@@ -37,7 +38,8 @@ class FairQueue:
         self._weight = weight
         self._on_work = on_work
         self._tenants: dict[bytes | None, Tenant] = {}
-        self._crowding = 0
+        self._crowded = False
+        self._spare: list[Tenant] = []
         self._mean = LEAST_COST
         self._quantum = _LEAST_QUANTUM
 
@@ -45,8 +47,11 @@ class FairQueue:
         tenant = self._tenants.get(job.tenant)
         if tenant is None:
             name = job.tenant
-            tenant = self._tenants[name] = Tenant(name, self._weight(name), self._mean)
-            self._crowding += 1 + len(name or b"") // 512
+            tenant = self._tenants[name] = self._spare.pop() if self._spare else Tenant()
+            tenant.name = name
+            tenant.credit = tenant.cost = self._mean
+            if self._weight is not None:
+                tenant.weight = self._weight(name)
         job.queue = tenant
         ready = tenant.ready
         if not ready:
@@ -74,6 +79,9 @@ class FairQueue:
                 job = ready.popleft()
                 if not ready:
                     ring.popleft()
+                    if self._crowded:
+                        del self._tenants[tenant.name]
+                        self._spare.append(tenant)
                 return job
             else:
                 self.gated[tenant.name] = ring.popleft()
@@ -114,9 +122,11 @@ class FairQueue:
         self._quantum = max(self._mean, _LEAST_QUANTUM)
         for name in list(self.gated):
             self.ungate(name)
-        if self._crowding > _REMEMBERED:
+        idle = len(self._tenants) - len(self.ring)
+        if idle > _REMEMBERED:
             self._tenants = {tenant.name: tenant for tenant in self.ring}
-            self._crowding = 0
+        self._crowded = idle > _REMEMBERED or len(self._spare) + len(self.ring) > _REMEMBERED
+        del self._spare[: len(self._spare) // 16]
 
 
 def jump(tenant: Tenant, position: int) -> None:

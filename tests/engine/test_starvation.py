@@ -1,0 +1,121 @@
+"""Work that could be shut out for good by other work."""
+
+import asyncio
+
+import pytest
+from tenacity import stop_after_attempt, wait_fixed
+
+from tidegate import Defer, Overloaded, Retry
+from tidegate.testing import Harness
+
+from .tools import now, until
+
+
+def count(harness, source):
+    return sum(message.source == source for message in harness.handled)
+
+
+@pytest.mark.parametrize("key", [None, "own"])
+@pytest.mark.parametrize("error", [Defer, Overloaded])
+async def test_messages_that_keep_deferring_do_not_shut_out_fresh_ones(app, error, key):
+    @app.handler("in", max_concurrency=4)
+    async def handle(body: str):
+        await asyncio.sleep(0.2)
+        if body == "again":
+            raise error
+
+    async with Harness(app) as harness:
+        for n in range(60):
+            harness.put("in", "again" if n < 40 else "fresh", key=key and n)
+        await until(lambda: len(harness.handled) == 20, 40)
+
+
+@pytest.mark.parametrize("limit", [1, 4])
+async def test_a_handler_with_two_busy_dependencies_gets_its_turn(app, limit):
+    async def work(seconds: float):
+        await asyncio.sleep(seconds)
+
+    for name in "ab":
+        app.handler(name, uses=app.dependency(name, max_concurrency=limit, adaptive=False))(work)
+    app.handler("both", uses=["a", "b"])(work)
+    async with Harness(app) as harness:
+        for _ in range(2000):
+            harness.put("a", 0.07)
+            harness.put("b", 0.11)
+        await harness.advance(1)
+        for _ in range(20):
+            harness.put("both", 0.05)
+        await until(lambda: count(harness, "both") == 20, 15)
+
+
+async def test_waiting_callers_of_a_lower_priority_do_not_shut_out_a_handler(app):
+    db = app.dependency("db", max_concurrency=5, adaptive=False)
+
+    @app.handler("in", priority="urgent", uses=db)
+    async def handle(body: bytes): ...
+
+    async def backfill():
+        while not harness.handled:
+            async with db.call(priority="optional", wait=None):
+                await asyncio.sleep(0.1)
+
+    async with Harness(app) as harness:
+        callers = asyncio.gather(*(backfill() for _ in range(20)))
+        await harness.advance(1.05)
+        harness.put("in", b"x")
+        await until(lambda: harness.handled, 0.3)
+        await callers
+
+
+async def test_a_handler_may_work_for_longer_than_its_dependencys_timeout_before_calling_it(app):
+    psp = app.dependency("psp", timeout="2s")
+
+    @app.handler("in", uses=psp)
+    async def handle(body: bytes):
+        await asyncio.sleep(3)
+        async with psp.call():
+            pass
+
+    async with Harness(app) as harness:
+        for n in range(10):
+            harness.put("in", n)
+        await until(lambda: len(harness.handled) == 10, 40)
+
+
+async def test_an_outage_of_a_dependency_that_is_not_in_uses_parks_nothing(app):
+    maps = app.dependency("maps")
+
+    @app.handler("in", retry=Retry(wait=wait_fixed(1), stop=stop_after_attempt(3)))
+    async def handle(body: bytes):
+        async with maps.call():
+            await asyncio.sleep(0.01)
+            if now() < healed:
+                raise OSError
+
+    async with Harness(app) as harness:
+        healed = now() + 30
+        for n in range(60):
+            harness.put("in", n)
+        await until(lambda: len(harness.handled) == 60, 60)
+
+
+async def test_a_buggy_handler_does_not_open_the_breaker_of_a_dependency_that_serves_others(app, caplog):
+    db = app.dependency("db")
+
+    @app.handler("buggy", priority="high", uses=db)
+    async def buggy(body: bytes):
+        raise KeyError
+
+    @app.handler("well", uses=db)
+    async def well(body: bytes): ...
+
+    async with Harness(app) as harness:
+        await harness.send("well", b"x")
+        for n in range(500):
+            harness.put("buggy", n)
+        for sent in range(2, 20):
+            harness.put("well", b"x")
+            await harness.advance(1)
+            assert count(harness, "well") == sent
+    assert "Breaker of 'db' opened" not in caplog.text
+    assert caplog.text.count("Breaker of 'handler:buggy' opened") == 1
