@@ -42,7 +42,8 @@ def origins(tmp_path_factory):
     for arguments in (["init"], ["add", "."], ["commit", "--message", "Snapshot"]):
         call(*git, *arguments, cwd=repository)
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", repository, cwd=wheels)
-    return {"wheel": next(wheels.glob("*.whl")).as_uri(), "git": f"git+{repository.as_uri()}"}
+    # The pip that comes with Python 3.11 refuses a git URL with no host.
+    return {"wheel": next(wheels.glob("*.whl")).as_uri(), "git": f"git+file://localhost{repository}"}
 
 
 @pytest.mark.parametrize(
