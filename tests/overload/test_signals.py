@@ -36,7 +36,7 @@ def test_healing_undoes_a_slowdown():
         pytest.param(lambda now: [3.0] * (now % 3 == 0), id="always 3 s"),
         pytest.param(lambda now: [1e-6 if now < 30 else 1e-3] * 50, id="microseconds"),
         pytest.param(lambda now: [0.5 if now == 30 else 0.01] * 50, id="one stall"),
-        pytest.param(lambda now, draw=Random(0).expovariate: [draw(5)] * (now % 1 == 0), id="few and uneven"),
+        pytest.param(lambda now: [Random(now).expovariate(5)] * (now % 1 == 0), id="few and uneven"),
     ],
 )
 def test_what_is_healthy_stays_normal(latencies_at):

@@ -51,13 +51,13 @@ def test_a_summary_and_a_report_show_the_users_text_as_text(command, tmp_path):
 
 def test_the_users_settings_apply_and_their_broker_and_port_stay_untouched(command, tmp_path):
     (tmp_path / "real.toml").write_text(
-        'broker = "unknown://"\n[dependencies.db]\nmax_concurrency = 2\n[sources.elsewhere]\npriority = "high"'
+        'broker = "unknown://"\n[dependencies.db]\nmax_concurrency = 2\n[sources.other]\npriority = "high"'
     )
     data = json.loads(command("own.toml", "--config", "real.toml", "--json").stdout)
     (phase,) = data["dependencies"]["db"]["phases"]
     assert phase["limit"] == 2
     assert 0.4 < phase["share"] < 0.55
-    assert data["ignored"] == ["sources.elsewhere"]
+    assert data["ignored"] == ["sources.other"]
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ class AdaptiveLimit:
     def _steer(self, base: Baseline, window: Window) -> Ticks[None]:
         now, over = self._gauge.now, base.over(window)
         grew_from, self._grew_from = self._grew_from, 0
-        if window.hopeless:
+        if window.hopeless and not grew_from:
             yield from self._halve(window)
         elif base.lossy(window):
             yield from self._back_off(base, window, grew_from)
@@ -173,6 +173,7 @@ class AdaptiveLimit:
             yield from self._probe(base, window, fitting)
         else:
             self._wanted = self._bounded(math.floor(fitting))
+            self._gauge.unsettle()  # Even a small cut must not be judged by the losses that caused it.
         if base.lossy(window):
             self._hold_until, self._stride = self._gauge.now + max(_HOLD, 5 * window.span), _CREEP
 

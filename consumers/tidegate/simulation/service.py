@@ -69,22 +69,24 @@ class Service:
             self._queue.append((self._loop.time(), done))
             self._serve()
 
-    def _serve(self) -> None:
+    def _serve(self, free_since: float | None = None) -> None:
+        """A worker goes on from the moment it was due to be free, so a late timer costs no capacity."""
         model = self.model
         while self._queue and self._busy < model.workers:
             self._busy += 1
             call = self._queue.popleft()
             crowd = max(self._busy + len(self._queue) - model.workers, 0) / model.workers
             seconds = service_time(model, self._random) * (1 + model.thrash * crowd)
-            self._loop.call_later(seconds, self._finish, *call)
+            due = max(call[0], free_since or self._loop.time()) + seconds
+            self._loop.call_at(due, self._finish, due, *call)
 
-    def _finish(self, arrived: float, done: asyncio.Future[None] | None) -> None:
+    def _finish(self, due: float, arrived: float, done: asyncio.Future[None] | None) -> None:
         self._busy -= 1
         if done is not None:
             self.latencies.append(self._loop.time() - arrived + self.model.network)
             with suppress(asyncio.InvalidStateError):  # Its caller timed out.
                 done.set_result(None)
-        self._serve()
+        self._serve(due)
 
 
 def service_time(model: Model, random: Random) -> float:
