@@ -14,7 +14,7 @@ from tidegate.clock import running_clock
 
 def virtual(test):
     """On the memory broker and a virtual clock."""
-    return on("memory")(pytest.mark.looptime(test))
+    return on("memory")(pytest.mark.looptime(noop_cycles=0)(test))
 
 
 def now():

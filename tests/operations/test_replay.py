@@ -1,12 +1,15 @@
 """A replay handles its range, resumes by name, and yields to live work."""
 
 import asyncio
+import random
 from collections import Counter
+from statistics import fmean
 
 import pytest
 
 from tests.rigs import Record, eventually, on
 from tidegate import ConfigError, Defer, Park, TidegateError
+from tidegate.broker import Replay
 from tidegate.clock import running_clock
 
 from .support import Team, now, numbered, virtual
@@ -81,7 +84,22 @@ async def test_the_name_alone_resumes_a_replay(rig, killed):
         assert (report.total, report.complete) == (300, True)
         assert set(replayed(team)) == set(range(100, 400))
         assert len(replayed(team)) <= 300 + 2 * killed
+        assert (await team.app().plan_replay(source, name="fix")).complete
         assert (await team.app().replay(source, offsets="0:100-399", name="fix")).handled == 0
+
+
+@virtual
+async def test_the_stored_form_of_a_replay_is_pinned(rig):
+    team = Team(rig)
+    source, broker = await team.source(), await rig.connect()
+    stored = b'{"format":1,"asked":"since=2h","since":5.0,"offsets":{"0":[1,9]},"queue":"old","total":8}'
+    await broker.broadcast(f"replay/{source}/fix", stored, keep=True)
+    plan = await team.app().plan_replay(source, since="2h", name="fix")
+    assert (plan.range, plan.total) == (Replay("fix", 5.0, None, {0: range(1, 9)}, "old"), 8)
+
+    await broker.broadcast(f"replay/{source}/fix", stored.replace(b":1,", b":2,"), keep=True)
+    with pytest.raises(ConfigError, match="damaged or newer"):
+        await team.app().plan_replay(source, name="fix")
 
 
 @virtual
@@ -104,6 +122,28 @@ async def test_a_replay_stands_aside_while_live_workers_are_behind(rig):
         await asyncio.sleep(6)
         assert await team.rate(1, is_replay=True) >= 35
         assert (await task).handled == 600
+
+
+@virtual
+async def test_live_calls_hardly_queue_behind_a_replay(rig):
+    slots, waits = asyncio.Semaphore(16), []
+
+    async def work(message, ctx):
+        began = now()
+        async with slots:
+            waits.extend([] if ctx.is_replay else [now() - began])
+            await asyncio.sleep(0.1 * chance.uniform(0.75, 1.25))
+
+    async with Team(rig) as team:
+        source, backlog, team.work, chance = await team.source(), await rig.source(), work, random.Random(1)
+        await rig.produce(backlog, numbered(3000))
+        await team.start()
+        task = asyncio.create_task(team.app().replay(source, queue=backlog))
+        while not task.done():
+            await rig.produce(source, numbered(1))
+            await asyncio.sleep(chance.expovariate(30))
+        assert fmean(waits) < 0.02
+        assert team.count(now() - 10, is_replay=True) / 10 > 0.7 * 130
 
 
 @virtual

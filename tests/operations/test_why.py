@@ -34,7 +34,7 @@ TENANTS = {"tenant": "header:tenant"}
     [
         ("idle", "Nothing is waiting", {}, {}, slow, [], {}),
         ("rate", "rate of 'db' is used up", {"rate": 5}, {}, slow, numbered(99), {}),
-        ("concurrency", "'db' is full: 2 calls", {"max_concurrency": 2}, {}, slow, numbered(99), {}),
+        ("concurrency", "'db' is full: 2 at once", {"max_concurrency": 2}, {}, slow, numbered(99), {}),
         ("breaker", "Calls to 'db' keep failing", {}, {}, fail, numbered(99), {}),
         ("overloaded", "pushing back", {}, {}, push_back, numbered(99), {}),
         ("overloaded", "This tenant", {}, TENANTS, push_back, of_tenant(b"a", 9), {"tenant": "a"}),

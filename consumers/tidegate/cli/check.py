@@ -22,7 +22,12 @@ def check(
     app = open_app(name, config, remote=False)
     checkup = run_async(app.examine())
     if json:
-        print(as_json(checkup))
+        sources = [
+            vars(source) | {"destinations": [each._asdict() for each in source.destinations]}
+            for source in checkup.sources
+        ]
+        to_create = [each._asdict() for each in checkup.to_create]
+        print(as_json(vars(checkup) | {"sources": sources, "to_create": to_create}))
     else:
         say(f"The settings are valid, and the broker answers. The group is {app.settings.group!r}.")
         for source in checkup.sources:

@@ -6,7 +6,7 @@ import typer
 
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, as_json, counted, say
-from tidegate.cli.target import SourceName, Tenant, open_app
+from tidegate.cli.target import SourceName, Tenant, open_app, trimmed
 from tidegate.errors import ConfigError, TidegateError
 
 if TYPE_CHECKING:
@@ -39,7 +39,9 @@ def resume(
 
 def limit(
     name: AppName,
-    dependency: Annotated[str, typer.Argument(metavar="DEPENDENCY", help="Its name, or handler:NAME.")],
+    dependency: Annotated[
+        str, typer.Argument(metavar="DEPENDENCY", help="Its name, or handler:NAME.", callback=trimmed)
+    ],
     rate: Annotated[str | None, typer.Option(metavar="10/s", help="Calls for the whole group.")] = None,
     concurrency: Annotated[
         int | None, typer.Option(metavar="N", help="Calls at once in each worker.")

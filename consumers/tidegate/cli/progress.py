@@ -32,6 +32,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int, str], None]]:
         if not bar.tasks:
             bar.add_task("", total=total, completed=done, rate="0")
         (task,) = bar.tasks
+        if not task.completed:
+            # What an earlier run did must not count as this one's speed.
+            bar.reset(task.id, completed=done)
         rate = f"{task.speed or 0:,.0f}"
         bar.update(task.id, completed=done, total=total, rate=rate)
         if screen.is_terminal:

@@ -64,7 +64,7 @@ def replay(
 
     plan, ordered = run_async(survey())
     say(_described(plan), aside=json)
-    if dry_run or not (plan.total or plan.resumed):
+    if dry_run or plan.complete or not (plan.total or plan.resumed):
         if json:
             print(as_json(_planned(plan)))
         return
@@ -97,6 +97,8 @@ def _described(plan: "ReplayPlan") -> str:
     from tidegate.operations.times import moment_text, offsets_text
 
     span = plan.range
+    if plan.complete:
+        return f"The replay {span.name!r} is complete already. To run a range again, choose another name."
     parts = [
         span.queue and f"from {span.queue!r}",
         span.since is not None and f"since {moment_text(span.since)}",
@@ -120,6 +122,7 @@ def _planned(plan: "ReplayPlan") -> dict[str, object]:
         "offsets": offsets_text(span.offsets) or None,
         "total": plan.total,
         "resumed": plan.resumed,
+        "complete": plan.complete or not plan.total,
     }
 
 

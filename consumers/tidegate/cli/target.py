@@ -12,8 +12,16 @@ from tidegate.errors import ConfigError
 if TYPE_CHECKING:
     from tidegate.app import App
 
-SourceName = Annotated[str, typer.Argument(metavar="SOURCE", help="A topic or queue that the app reads.")]
-Tenant = Annotated[str | None, typer.Option(metavar="T", help="Only this tenant.")]
+
+def trimmed(value: str | None) -> str | None:
+    """A script with CRLF line ends must not name a tenant that does not exist."""
+    return value and value.strip()
+
+
+SourceName = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A topic or queue that the app reads.", callback=trimmed)
+]
+Tenant = Annotated[str | None, typer.Option(metavar="T", help="Only this tenant.", callback=trimmed)]
 
 
 class _Stderr:

@@ -33,11 +33,17 @@ def top(
 
 
 async def _print(app: "App", json: bool) -> None:
+    import asyncio
+
     from tidegate.cli.views import fleet_view
     from tidegate.operations.desk import Desk
 
     async with app.connected() as broker, Desk.open(broker) as desk:
         roll = await desk.ask(status=True)
+        if roll.answers:
+            # A worker's rates count from the last time that it was asked.
+            await asyncio.sleep(_EVERY)
+            roll = await desk.ask(status=True)
     if json:
         workers = [
             each.model_dump(mode="json", include={"worker", "replay", "status"}) for each in roll.answers

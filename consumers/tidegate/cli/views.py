@@ -10,6 +10,7 @@ from rich.text import Text
 from tidegate.cli.output import counted, inert, table
 from tidegate.operations.desk import RollCall
 from tidegate.operations.orders import Order
+from tidegate.operations.throttle import THROTTLE
 from tidegate.operations.times import span_text
 from tidegate.operations.wire import Answer
 from tidegate.overload.levels import Level
@@ -29,8 +30,9 @@ def fleet_view(group: str, roll: RollCall, orders: Sequence[Order]) -> Renderabl
             sources[f"{source.name} (replay)" if answer.replay else source.name].append(source)
         # The private dependency of a handler that has others is no more than its `max_concurrency`.
         handlers = [handler for source in status.sources for handler in source.handlers]
-        hidden = {name for handler in handlers for name in handler.dependencies[1:][-1:]}
-        for dependency in status.dependencies:
+        used = ([name for name in handler.dependencies if name != THROTTLE] for handler in handlers)
+        hidden = {names[-1] for names in used if len(names) > 1}
+        for dependency in (each for each in status.dependencies if each.name != THROTTLE):
             if dependency.name not in hidden or dependency.level or dependency.rate_limit is not None:
                 dependencies[dependency.name].append(dependency)
 

@@ -7,14 +7,14 @@ import typer
 
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, as_json, say
-from tidegate.cli.target import SourceName, Tenant, open_app
+from tidegate.cli.target import SourceName, Tenant, open_app, trimmed
 
 
 def why(
     name: AppName,
     source: SourceName,
     tenant: Tenant = None,
-    key: Annotated[str | None, typer.Option(metavar="K", help="Only this key.")] = None,
+    key: Annotated[str | None, typer.Option(metavar="K", help="Only this key.", callback=trimmed)] = None,
     json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:

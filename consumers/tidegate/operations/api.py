@@ -223,6 +223,8 @@ class Operations:
                 )
             elif (since, until, offsets, queue, name) != (None,) * 5:
                 raise ConfigError("A plan has its range and its name already")
+            if source.complete:
+                return ReplayReport(source.range.name, source.total, remaining=0, complete=True)
             async with self._app.prepared(replay=source.range.name) as engine:
                 return await replay.run(engine, source, fixed, on_progress)
 

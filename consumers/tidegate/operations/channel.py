@@ -18,6 +18,16 @@ _FAILURES_BORNE = 3
 _SEND_WITHIN = 5.0
 
 
+async def send(broker: Broker, key: str, value: bytes | None, *, keep: bool = False) -> None:
+    try:
+        async with asyncio.timeout(_SEND_WITHIN):
+            await broker.broadcast(key, value, keep=keep)
+    except TimeoutError:
+        raise BrokerError(
+            f"The broker did not confirm a broadcast within {_SEND_WITHIN:g} s. It may still arrive"
+        ) from None
+
+
 class Channel:
     def __init__(self, broker: Broker, on_value: Callable[[str, bytes | None], None]) -> None:
         self.broker = broker
@@ -47,15 +57,6 @@ class Channel:
         fault = self._opened.result() if self._opened.done() else f"nothing came within {_PATIENCE:g} s"
         if fault is not None:
             raise BrokerError(f"The fleet channel cannot be read: {fault}")
-
-    async def send(self, key: str, value: bytes | None, *, keep: bool = False) -> None:
-        try:
-            async with asyncio.timeout(_SEND_WITHIN):
-                await self.broker.broadcast(key, value, keep=keep)
-        except TimeoutError:
-            raise BrokerError(
-                f"The broker did not confirm a broadcast within {_SEND_WITHIN:g} s. It may still arrive"
-            ) from None
 
     async def _listen(self) -> None:
         # The old orders stand until the new set is whole.

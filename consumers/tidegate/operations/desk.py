@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tidegate.broker import Broker
 from tidegate.clock import running_clock
 from tidegate.operations import wire
-from tidegate.operations.channel import Channel
+from tidegate.operations.channel import Channel, send
 from tidegate.operations.orders import Order, new_id
 from tidegate.operations.tasks import background
 from tidegate.operations.wire import MOST_WORKERS, Answer, Ask, Beat, Question
@@ -81,7 +81,7 @@ class Desk:
         now = running_clock().now
         deadline = None
         while deadline is None or now() < deadline:
-            await self.channel.send(wire.ASK, ask.pack())
+            await send(self.channel.broker, wire.ASK, ask.pack())
             deadline = deadline or now() + ANSWER_WITHIN
             with suppress(TimeoutError):
                 await asyncio.wait_for(everyone(), max(0.01, min(_ASK_AGAIN_AFTER, deadline - now())))
@@ -92,7 +92,7 @@ class Desk:
         """Give the orders, or with `None` lift them, and see who obeys."""
         before = {order.key: order for order in self.orders()}
         for key, order in changes.items():
-            await self.channel.send(key, order.pack() if order else None, keep=True)
+            await send(self.channel.broker, key, order.pack() if order else None, keep=True)
 
         def obeys(answer: Answer) -> bool:
             return all(answer.orders.get(key) == (order and order.id) for key, order in changes.items())

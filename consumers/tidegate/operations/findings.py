@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from tidegate.operations.orders import Order, order_key
 from tidegate.operations.peers import LIVE_QUEUE
+from tidegate.operations.throttle import THROTTLE
 from tidegate.operations.times import span_text
 from tidegate.operations.wire import Finding, Question
 from tidegate.overload.levels import PRIORITIES
@@ -23,8 +24,6 @@ REASONS = (
     *("running", "delayed", "flowing", "idle", "stopping", "standby"),
 )
 """The most telling first."""
-OWN_RATE = "replay:rate"
-"""The bulkhead that holds a replay to the rate that it was given."""
 
 
 def weight(finding: Finding) -> int:
@@ -58,8 +57,8 @@ def _of_source(status: Status, source: SourceStatus, orders: Mapping[str, Order]
         yield "stopping", "The worker is stopping, and starts nothing more."
     elif not source.owns:
         yield "standby", "The worker owns no part of the source: another has it, or a rebalance is under way."
-    elif source.held or source.rate >= 1:
-        yield "flowing", f"Nothing holds it back: {source.rate:.0f} messages a second are being handled."
+    elif source.held:
+        yield "flowing", "Nothing holds it back: messages start as they arrive."
     elif source.backlog:
         yield "delayed", "Nothing is due: what waits on the broker was delayed, or has only just arrived."
     else:
@@ -105,14 +104,16 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
         elif waits and bulkhead.bucket and now - bulkhead.rate_limited < 1:
             share_text = f"this worker has {bulkhead.bucket.rate:.3g}/s of it"
             used_up = f"The group-wide rate of {bulkhead.name!r} is used up: {share_text}."
-            yield "rate", "The replay keeps to its own rate." if bulkhead.name == OWN_RATE else used_up
+            yield "rate", "The replay keeps to its own rate." if bulkhead.name == THROTTLE else used_up
         elif waits and bulkhead.in_flight >= bulkhead.limit * share:
             limit = "the most allowed" if bulkhead.limit >= bulkhead.ceiling else "as many as it bears"
             if share < 1 and bulkhead.in_flight < bulkhead.limit:
                 limit = f"all that {PRIORITIES[route.rank]} work may take at {cause}"
-            busy = f"{bulkhead.in_flight} calls at once, {limit}, of {span_text(route.mean_time)} each"
-            yield "concurrency", f"{bulkhead.name!r} is full: {busy}."
-        elif waits and bulkhead.guarded and not bulkhead.bucket and not bulkhead.admits(now):
+            took = f" Each takes {span_text(route.mean_time)}." if route.mean_time else ""
+            full = f"{bulkhead.name!r} is full: {bulkhead.in_flight} at once, {limit}."
+            spare = f"The replay keeps to what live work leaves spare: {bulkhead.in_flight} at once."
+            yield "concurrency", (spare if bulkhead.name == THROTTLE else full) + took
+        elif waits and bulkhead.guarded and not bulkhead.bucket and not bulkhead.admits(now, route.rank, route):
             yield Reason.OVERLOADED, f"{bulkhead.name!r} is pushing back, so calls to it are spaced out."
 
 

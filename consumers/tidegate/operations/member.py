@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 
 from tidegate.errors import BrokerError, TidegateError
 from tidegate.operations import wire
-from tidegate.operations.channel import Channel
+from tidegate.operations.channel import Channel, send
 from tidegate.operations.findings import explain
 from tidegate.operations.obeying import Obedience
 from tidegate.operations.peers import BEAT_EVERY, IDLE, LEASE, Peers
@@ -20,7 +20,7 @@ from tidegate.operations.tasks import background
 from tidegate.operations.wire import Answer, Ask, Beat
 from tidegate.overload.levels import Level
 from tidegate.runtime.engine import Engine
-from tidegate.telemetry.status import fresh
+from tidegate.telemetry.status import Status, fresh
 
 log = logging.getLogger("tidegate")
 
@@ -29,6 +29,8 @@ _INTRODUCTIONS = 0.5
 _GOODBYE_WITHIN = 1.0
 _BACKLOG_WITHIN = 0.5
 _ASKS_WAITING = 16
+# About 1 KB each, and an answer must fit in one message.
+_SOURCES_REPORTED = 300
 
 
 class Member:
@@ -160,14 +162,14 @@ class Member:
                 replay=self._replay,
                 peers=[beat.worker for beat in self._peers],
                 orders={key: order.id for key, order in orders.items()},
-                status=status if ask.status else None,
+                status=_abridged(status) if status and ask.status else None,
                 finding=explain(self._engine, status, orders, ask.about) if ask.about and status else None,
             )
             await self._send(wire.ANSWER, answer)
 
     async def _send(self, key: str, value: wire.Value) -> None:
         try:
-            await self._channel.send(key, value.pack())
+            await send(self._engine.broker, key, value.pack())
         except TidegateError as error:
             if not self._failing:
                 log.warning("The fleet cannot hear this worker, so group-wide rates will trickle: %s", error)
@@ -185,4 +187,9 @@ class Member:
             with suppress(TidegateError, TimeoutError):
                 async with asyncio.timeout(_GOODBYE_WITHIN):
                     goodbye = Beat(worker=self.name, serial=self._serial + 1, leaving=True)
-                    await self._channel.send(wire.BEAT, goodbye.pack())
+                    await send(self._engine.broker, wire.BEAT, goodbye.pack())
+
+
+def _abridged(status: Status) -> Status:
+    busiest = sorted(status.sources, key=lambda each: (not each.troubles, -(each.backlog or 0), -each.rate))
+    return status.model_copy(update={"sources": busiest[:_SOURCES_REPORTED]})

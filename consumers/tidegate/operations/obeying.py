@@ -6,6 +6,7 @@ from collections import defaultdict
 from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.operations.orders import Order, OrderBook, order_key
 from tidegate.operations.shares import Lease
+from tidegate.operations.throttle import THROTTLE
 from tidegate.overload.levels import Level
 from tidegate.runtime.engine import Engine
 from tidegate.selectors import as_name
@@ -52,6 +53,8 @@ class Obedience:
 
     def limit(self, bulkhead: Bulkhead) -> None:
         name, settings = bulkhead.name, bulkhead.settings
+        if name == THROTTLE:
+            return
         order = self.orders.get(order_key("concurrency", name))
         bulkhead.ceiling = (order and order.concurrency) or settings.max_concurrency
         bulkhead.limit = min(bulkhead.limit, bulkhead.ceiling)

@@ -14,19 +14,19 @@ from pydantic import Field
 
 from tidegate.broker import Broker, Replay, Source
 from tidegate.clock import running_clock
-from tidegate.dependencies.rate import Bucket
 from tidegate.errors import BrokerError, ConfigError, TidegateError
 from tidegate.operations import naming
+from tidegate.operations.channel import send
 from tidegate.operations.desk import Desk
-from tidegate.operations.findings import OWN_RATE, explain
+from tidegate.operations.findings import explain
 from tidegate.operations.orders import new_id
+from tidegate.operations.throttle import Throttle
 from tidegate.operations.times import MomentLike, OffsetsLike, moment, offset_ranges
 from tidegate.operations.wire import Name, Question, Seconds, Value
 from tidegate.overload.policy import Row
 from tidegate.runtime.engine import Engine
 from tidegate.runtime.intake import Intake
 from tidegate.runtime.tally import Action
-from tidegate.settings import DependencySettings
 from tidegate.telemetry.status import status
 
 log = logging.getLogger("tidegate")
@@ -47,6 +47,8 @@ class Record(Value):
     offsets: dict[_Offset, tuple[_Offset, _Offset]] = Field(default_factory=dict)
     queue: Name | None = None
     total: _Offset
+    complete: bool = False
+    """The checkpoint may expire or be deleted afterwards, and the name must not then run it all again."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class ReplayPlan:
     """Messages in the range. On Kafka these are offsets, of which compaction and transactions leave fewer."""
     resumed: bool
     asked: str
+    complete: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,9 @@ async def plan(
             )
         ranges = {partition: range(*ends) for partition, ends in record.offsets.items()}
         stored = Replay(wanted.name, record.since, record.until, ranges, record.queue)
-        return ReplayPlan(source, stored, record.total, resumed=True, asked=record.asked)
+        return ReplayPlan(
+            source, stored, record.total, resumed=True, asked=record.asked, complete=record.complete
+        )
     total = await broker.count(Source(source, replay=wanted))
     return ReplayPlan(source, wanted, total, resumed=False, asked=asked)
 
@@ -125,7 +130,7 @@ async def _recall(broker: Broker, source: str, name: str) -> Record | None:
             return None
         if (record := Record.unpack(desk.kept[key])) is None:
             raise ConfigError(f"The record of the replay {name!r} is damaged or newer. Choose another name")
-        for answer in (await desk.ask()).answers:
+        for answer in () if record.complete else (await desk.ask()).answers:
             if answer.replay == name:
                 raise TidegateError(f"The replay {name!r} is running already, as {answer.worker!r}")
         return record
@@ -136,27 +141,11 @@ async def run(
 ) -> ReplayReport:
     wanted, governor = plan.range, engine.governor
     if not plan.resumed:
-        ends = {partition: (span.start, span.stop) for partition, span in wanted.offsets.items()}
-        record = Record(
-            asked=plan.asked,
-            since=wanted.since,
-            until=wanted.until,
-            offsets=ends,
-            queue=wanted.queue,
-            total=plan.total,
-        )
-        await engine.broker.broadcast(_key(plan.source, wanted.name), record.pack(), keep=True)
+        await _record(engine.broker, plan)
     # Costly messages are put aside for a better time, and a replay might end before that came.
     governor.policy = [row.overlaid(Row(costly="run")) for row in governor.policy]
     intake = engine.prepare(plan.source, is_replay=True)
-    if rate is not None:
-        settings = DependencySettings(adaptive=False, max_concurrency=1_000_000)
-        throttle = governor.add(OWN_RATE, settings, measured=False)
-        throttle.bucket, throttle.guarded = Bucket(rate, engine.clock.now()), True
-        throttle.on_room = engine.workers.wake
-        for route in intake.routes:
-            route.bulkheads.insert(-1, throttle)
-            route.full_needs = [*route.full_needs, (throttle, 1.0)]
+    Throttle(engine, intake, rate)
     began = engine.clock.now()
     report = ReplayReport(wanted.name, plan.total, plan.total)
     await engine.subscribe(intake, wanted)
@@ -168,9 +157,28 @@ async def run(
                 await asyncio.sleep(_LOOK_EVERY)
     except asyncio.CancelledError:
         await intake.revoke(engine.settings.grace)
-        on_progress(_counted(report, intake, engine.clock.now() - began))
+        last = _counted(report, intake, engine.clock.now() - began)
+        on_progress(replace(last, remaining=max(0, last.remaining - (last.handled - report.handled))))
         raise
+    try:
+        await _record(engine.broker, replace(plan, complete=True))
+    except BrokerError as error:
+        log.warning("The replay is complete, but that could not be recorded: %s", error)
     return report
+
+
+async def _record(broker: Broker, plan: ReplayPlan) -> None:
+    wanted = plan.range
+    record = Record(
+        asked=plan.asked,
+        since=wanted.since,
+        until=wanted.until,
+        offsets={partition: (span.start, span.stop) for partition, span in wanted.offsets.items()},
+        queue=wanted.queue,
+        total=plan.total,
+        complete=plan.complete,
+    )
+    await send(broker, _key(plan.source, wanted.name), record.pack(), keep=True)
 
 
 async def _look(engine: Engine, intake: Intake, report: ReplayReport) -> ReplayReport:
@@ -187,6 +195,8 @@ async def _look(engine: Engine, intake: Intake, report: ReplayReport) -> ReplayR
             remaining = backlog + held()
             total = max(report.total, remaining)
             report = replace(report, total=total, remaining=remaining, complete=quiet and not backlog)
+    if intake.holding is None and not intake.tally.troubles:
+        return replace(report, waiting="Waiting for the broker to hand over the range.")
     finding = explain(engine, status(engine), {}, Question(source=intake.name))
     return replace(report, waiting=finding.text if finding and finding.reason not in _NOT_WAITING else "")
 

@@ -91,7 +91,10 @@ class Lease:
         bucket, elapsed = self._bucket, max(now - self._measured_at, TICK / 10)
         self._window.append((elapsed, bucket.taken, bucket.rate * elapsed))
         span, taken, allowed = map(sum, zip(*self._window, strict=True))
-        short = self._bulkhead.rate_limited >= self._measured_at and taken + 1 >= 0.9 * allowed
+        pressed = any(other.claim.short for other in others)
+        # Asking for more on the strength of one tick costs nothing while nobody else is short.
+        used_up = taken + 1 >= 0.9 * allowed or (not pressed and bucket.taken >= 0.9 * bucket.rate * elapsed)
+        short = used_up and self._bulkhead.rate_limited >= self._measured_at
         self._measured_at, bucket.taken = now, 0
         # Arrivals are random, so a light load needs more room than its mean: about its square root.
         want = (_HEADROOM * taken / span + math.sqrt(taken / span)) / self.rate
@@ -104,8 +107,7 @@ class Lease:
             return True
         last = self._sent[-1][1]
         moved = abs(share - last.share) > _WORTH_A_BEAT
-        pressed = short or any(other.claim.short for other in others)
-        return pressed and (moved or (short and not last.short and bool(others)))
+        return (short or pressed) and (moved or (short and not last.short and bool(others)))
 
     def claim(self, serial: int, now: float) -> Claim:
         """For the beat that is about to go out."""
