@@ -6,10 +6,9 @@ from typing import Self
 from tidegate.dependencies.breaker import Witness
 from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.outcomes import Overloaded
-from tidegate.overload.governor import PROCESS, Governor
-from tidegate.overload.levels import PRIORITIES, Level
+from tidegate.overload.governor import Governor
+from tidegate.overload.levels import Level
 from tidegate.overload.policy import REDUCED_SHARE, Action
-from tidegate.runtime.steering import WANTED_FOR
 
 
 class Claim:
@@ -27,16 +26,9 @@ class Claim:
 
     def ask(self, now: float) -> Action:
         """What the policy says. Asking also tells lower priorities that the dependencies are wanted."""
-        governor, priority = self.governor, PRIORITIES[self.rank]
         for bulkhead in self._bulkheads:
             bulkhead.wanted[self.rank] = now
-        action: Action = getattr(governor.policy[self.level], priority)
-        above = (at for bulkhead in self._bulkheads for at in bulkhead.wanted[: self.rank])
-        if action == "pause" and not any(now - at < WANTED_FOR for at in above):
-            # As for a handler: with nobody to make room for, a pause would only hide a recovery.
-            everywhere = max(governor.forced, governor.classifier.level(PROCESS))
-            return "pause" if getattr(governor.policy[everywhere], priority) == "pause" else "reduced"
-        return action
+        return self.governor.action(self.level, self.rank, self._bulkheads)
 
     def fits_reduced(self) -> bool:
         return all(bulkhead.in_flight < bulkhead.limit * REDUCED_SHARE for bulkhead in self._bulkheads)
