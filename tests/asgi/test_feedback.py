@@ -39,6 +39,10 @@ async def test_background_consumption_stops_while_requests_are_slow_and_then_ret
     app.handler("payments", priority="urgent", uses=uses, max_concurrency=2, name="payments")(handle)
     app.handler("mail", priority="background", max_concurrency=2, name="mail")(handle)
 
+    # Fixed limits, so that the rates show the policy and not the limits' probes.
+    names = [*app.dependencies, *(f"handler:{name}" for name in done)]
+    app.configure(dependencies={name: {"adaptive": False} for name in names})
+
     async def handled_in_five_seconds():
         before = dict(done)
         await asyncio.sleep(5)
