@@ -42,7 +42,7 @@ class Event(NamedTuple):
 class Ledger:
     def __init__(self, folder):
         self._path = folder / "ledger"
-        self._file = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        self._file = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         self._read = 0
 
     def write(self, kind, pid, serial=0, attempt=0):

@@ -54,6 +54,17 @@ async def staged(kind, url=None, own_broker=None):
             stack.callback(server.close)
             await asyncio.to_thread(server.start)
         rig = await stack.enter_async_context(open_rig(kind, url or server.url))
+        if rig.partitioned:
+            from aiokafka import AIOKafkaProducer
+
+            # The rig's own sends 16 KiB at a time, which takes minutes for a gigabyte.
+            rig.producer = await stack.enter_async_context(
+                AIOKafkaProducer(
+                    bootstrap_servers=rig.url.removeprefix("kafka://"),
+                    enable_idempotence=True,
+                    max_batch_size=256 << 10,
+                )
+            )
         yield await stack.enter_async_context(Stage(rig, server))
 
 

@@ -8,6 +8,7 @@ import signal
 import tempfile
 import time
 from dataclasses import asdict, dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 
 from tests.rigs import Record, eventually
@@ -60,6 +61,7 @@ class Stage:
         self.backlog = self.unsettled = 0
         self.checked = False
         self._reader = None
+        self._unfinished = []
 
     async def __aenter__(self):
         return self
@@ -88,6 +90,7 @@ class Stage:
         """Returns their serials."""
         serials = range(len(self.scripts), len(self.scripts) + len(scripts))
         self.scripts += scripts
+        self._unfinished += serials
         await self.rig.produce(self.source, map(_record, serials, scripts))
         self.sent_at += [time.monotonic()] * len(scripts)
         return serials
@@ -192,8 +195,9 @@ class Stage:
         return self.parked
 
     def outstanding(self):
-        done = self.account.update().first_finish.keys() | self.parked.keys() | self.left_waiting
-        return [serial for serial in range(len(self.scripts)) if serial not in done]
+        # Pruned as it goes: a scan of a million would hold up the proxies, which share this loop.
+        self._unfinished = list(filterfalse(self.account.update().first_finish.get, self._unfinished))
+        return [one for one in self._unfinished if one not in self.parked and one not in self.left_waiting]
 
     async def drain(self, patience=PATIENCE):
         """Wait until everything is handled or parked. Returns whether it came to that."""
@@ -205,7 +209,7 @@ class Stage:
                 return False
             else:
                 await self.read_parking()
-            await asyncio.sleep(0.3 + len(self.scripts) / 500_000)
+            await asyncio.sleep(0.3 + outstanding / 200_000)
         return True
 
     async def check(self, patience=PATIENCE):

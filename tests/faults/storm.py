@@ -27,11 +27,9 @@ async def storm(stage, random, faults, wave):
             await stage.send(mixed(random, 200))
         await stage.send(mixed(random, wave, keys=max(500, wave // 2), takes=min(0.05, 50 / wave)))
         await stage.progress(1)
-        while (
-            len(stage.scripts) - len(stage.account.first_finish)
-            > 3 * wave + _FLOOD + len(stage.scripts) / 500
-        ):
-            await stage.progress(1)
+        # Those that are to be parked never finish, and are fewer than 1 in 500.
+        while len(stage.outstanding()) > 3 * wave + _FLOOD + len(stage.scripts) / 500:
+            await stage.progress(wave // 10)
         with (stage.folder / "faults.log").open("a") as log:
             done = len(stage.account.first_finish)
             print(time.strftime("%X"), f"{time.monotonic():.3f}", fault.__name__, done, file=log)
