@@ -212,9 +212,7 @@ class App(Router, Operations):
     ) -> None:
         """`publish` for a plain `def` handler, or any other thread, while the app is running."""
         if self.engine is None or asyncio._get_running_loop() is self.engine.governor.loop:
-            raise TidegateError(
-                "publish_from_thread is for threads of a running app: use `await app.publish`"
-            )
+            raise TidegateError("publish_from_thread is for a running app's threads: use `await app.publish`")
         sending = self.publish(target, body, key=key, headers=headers)
         asyncio.run_coroutine_threadsafe(sending, self.engine.governor.loop).result()
 

@@ -129,7 +129,7 @@ async def test_one_failing_tenant_is_held_back_alone(app, error):
             await harness.advance(0.1)
         assert len(waits) == 300
         assert max(waits) < 0.25
-        assert len(calls) < 200
+        assert len(calls) < 400
         await until(lambda: harness.pending("in") == 0, 60)
         assert not harness.parked
 

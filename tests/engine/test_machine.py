@@ -6,6 +6,7 @@ import looptime
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from pydantic import BaseModel
 from tenacity import wait_fixed
 
 from tidegate import App, Defer, Level, Overloaded, Park, Retry
@@ -17,9 +18,19 @@ ACTS = ["return", "return", "sleep", "hang", "fail", "wait long", "push back", "
 LIMIT = 4
 
 
+class Item(BaseModel):
+    number: int
+    key: int | None
+
+
 class Engine(RuleBasedStateMachine):
-    @initialize(batch_size=st.sampled_from([None, 5]), buffer=st.sampled_from([20, 60]), capped=st.booleans())
-    def start(self, batch_size, buffer, capped):
+    @initialize(
+        batch_size=st.sampled_from([None, 5]),
+        buffer=st.sampled_from([20, 60]),
+        capped=st.booleans(),
+        late_keys=st.booleans(),
+    )
+    def start(self, batch_size, buffer, capped, late_keys):
         self.runner = asyncio.Runner(loop_factory=lambda: looptime.new_event_loop(noop_cycles=0))
         self.faults, self.sent, self.tried, self.finished, self.running = [], {}, set(), {}, set()
         self.runner.get_loop().set_exception_handler(lambda loop, context: self.faults.append(context))
@@ -33,12 +44,18 @@ class Engine(RuleBasedStateMachine):
             "retry": Retry(wait=wait_fixed(0.5)),
         }
 
-        async def one(number: int):
-            await self.handle([number])
+        async def decode(body):
+            await asyncio.sleep(0.002)
+            return Item.model_validate_json(body)
 
-        async def many(numbers: list[int]):
-            await self.handle(numbers)
+        async def one(item: Item):
+            await self.handle([item.number])
 
+        async def many(items: list[Item]):
+            await self.handle([item.number for item in items])
+
+        if late_keys:
+            options |= {"decoder": decode, "order_by": "body:key"}
         app.handler("in", batch_size=batch_size, **options)(many if batch_size else one)
         self.harness = self.runner.run(Harness(app).__aenter__())
 
@@ -85,7 +102,7 @@ class Engine(RuleBasedStateMachine):
             for index in range(1 + more):
                 number, key = len(self.sent), index % keys if keys else None
                 self.sent[number] = (None if key is None else (tenant, key), "return" if index else act)
-                self.harness.put("in", number, key=key, headers={"tenant": tenant})
+                self.harness.put("in", Item(number=number, key=key), key=key, headers={"tenant": tenant})
 
         self.do(put)
 
@@ -120,7 +137,10 @@ class Engine(RuleBasedStateMachine):
         finally:
             self.do(harness.__aexit__)
             self.runner.close()
-        parked = {int(outcome.message.body): outcome.reason for outcome in harness.parked}
+        parked = {
+            Item.model_validate_json(outcome.message.body).number: outcome.reason
+            for outcome in harness.parked
+        }
         assert self.finished.keys() | parked.keys() == self.sent.keys()
         assert all(self.sent[number][1] == "park" or reason == "crash" for number, reason in parked.items())
         for key in {key for key, _ in self.sent.values()} - {None}:

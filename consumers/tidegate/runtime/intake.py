@@ -18,7 +18,7 @@ from tidegate.runtime.tally import Tally
 from tidegate.runtime.window import Window
 from tidegate.scheduling.holding import Holding
 from tidegate.scheduling.job import Job
-from tidegate.scheduling.lanes import Lanes
+from tidegate.scheduling.lanes import KEY, TENANT, Lanes
 from tidegate.scheduling.route import Route
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ _DRAIN_POLL = 0.005
 # What cancelled handlers get for their `finally` blocks.
 _CLEAN_UP = 1.0
 _DECODE_ATTEMPTS = 5
+_STAGES = {KEY: 0, TENANT: 1, b"": 2}
 
 
 class Intake:
@@ -78,6 +79,9 @@ class Intake:
             self._admit(self.labels.jobs(messages, holding, self.clock.now()), lane)
             return
         self.undecoded.extend((message, lane) for message in messages)
+        if lane is not None:
+            # A key's earliest messages are in its own lane, then its tenant's, which may have closed.
+            self.undecoded = deque(sorted(self.undecoded, key=lambda one: _STAGES[(one[1] or b"")[:1]]))
         self._undecoded_bytes += sum(len(message.body or b"") for message in messages)
         if self._decoder is None:
             self._decoder = asyncio.get_running_loop().create_task(self._decode_in_order(holding))
@@ -166,6 +170,8 @@ class Intake:
             message, lane = self.undecoded[0]
             job = await self._decode(message, holding)
             self.trouble(Reason.OUTAGE, None)
+            if self.undecoded[0][0] is not message:
+                continue
             self.undecoded.popleft()
             self._undecoded_bytes -= job.size
             self._admit([job], lane)

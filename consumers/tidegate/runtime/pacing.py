@@ -66,7 +66,8 @@ class Pacing:
             strides = [b.breaker.stride for route in routes for b in route.bulkheads if b.breaker.is_open]
             running = sum(route.running for route in routes)
             recalled = intake.lanes.reserved if intake.lanes else 0
-            window.fit(now, running, share, least + max(strides, default=0), recalled)
+            quickest = min(route.mean_time for route in routes)
+            window.fit(now, running, share, least + max(strides, default=0), recalled, quickest)
         else:
             window.shut()
         if intake.subscription is not None:

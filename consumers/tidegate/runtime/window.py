@@ -37,12 +37,16 @@ class Window:
     def narrow(self) -> None:
         self.extra *= 0.95
 
-    def fit(self, now: float, running: int, share: float, least: int, recalled: int) -> None:
+    def fit(
+        self, now: float, running: int, share: float, least: int, recalled: int, mean_time: float
+    ) -> None:
         """`share` is the policy's, and `least` what batches and probes need whatever it says.
 
         An adapter's read-ahead counts every held message, so those `recalled` from lanes come on top.
         """
-        ahead = max(_LEAST_AT_ANY_LEVEL, share * max(_LEAST, self.rate * _AHEAD, running / 2))
+        # Long work is better left where another worker can take it.
+        floor = _LEAST / max(1.0, mean_time)
+        ahead = max(_LEAST_AT_ANY_LEVEL, share * max(floor, self.rate * _AHEAD, running / 2))
         self.size = min(self.cap, int(running + ahead + self.extra) + least)
         self.step = max(1, min(self.size - running, int(ahead)) // 3)
         wanted = min(self.cap, _rounded_up(self.size + self._passing * _AHEAD)) + _rounded_up(recalled)
