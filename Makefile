@@ -17,7 +17,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tidegate demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(or $(ARGS),--numprocesses 4 --dist loadfile)
 
 soak: $(VENV)/.installed-dev
 	$(BIN)/pytest -m soak $(ARGS)

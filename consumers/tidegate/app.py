@@ -4,9 +4,8 @@ import asyncio
 import inspect
 import logging
 import os
-import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from tidegate.broker import Broker
@@ -25,6 +24,7 @@ from tidegate.publishing import Headers, encode_body, encode_headers
 from tidegate.router import Router
 from tidegate.runtime.calling import Middleware
 from tidegate.runtime.engine import Engine
+from tidegate.runtime.shutdown import run_until, stopped_by_signals
 from tidegate.schema import suggestion
 from tidegate.selectors import as_name
 from tidegate.settings import DependencySettings, Settings, load_settings, refuse_strays
@@ -226,25 +226,9 @@ class App(Router, Operations):
 
     async def run(self) -> None:
         """Consume until SIGTERM, SIGINT or `stop()`, and then drain. A second signal stops at once."""
-        loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        self._stop = stop
-
-        def on_signal() -> None:
-            log.info("Stopping: running handlers have %g s to finish", self.settings.grace)
-            for number in (signal.SIGTERM, signal.SIGINT):
-                loop.remove_signal_handler(number)
-                signal.signal(number, signal.SIG_DFL)
-            stop.set()
-
-        with ExitStack() as stack:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                # Only the main thread, on Unix, can catch signals.
-                with suppress(NotImplementedError, RuntimeError, ValueError):
-                    before = signal.getsignal(number)
-                    loop.add_signal_handler(number, on_signal)
-                    stack.callback(signal.signal, number, before)
-                    stack.callback(loop.remove_signal_handler, number)
-            await self._run_until(stop)
+        self._stop = asyncio.Event()
+        with stopped_by_signals(self._stop, self.settings.grace):
+            await run_until(self._stop, self.running())
 
     def stop(self) -> None:
         """Make `run()` drain and return."""
@@ -274,24 +258,6 @@ class App(Router, Operations):
             await stack.enter_async_context(self.joined(engine, replay))
             stack.push_async_callback(engine.stop, self.settings.grace)
             yield engine
-
-    async def _run_until(self, stop: asyncio.Event) -> None:
-        """A stop during start-up cancels it."""
-        started = False
-        async with AsyncExitStack() as stack:
-            try:
-                async with asyncio.timeout(None) as starting:
-                    watch = asyncio.create_task(stop.wait())
-                    stack.callback(watch.cancel)
-                    watch.add_done_callback(lambda _: started or starting.reschedule(0))
-                    try:
-                        await stack.enter_async_context(self.running())
-                    finally:
-                        started = True
-            except TimeoutError:
-                if not starting.expired():
-                    raise
-            await stop.wait()
 
     def _retire(self, governor: Governor) -> None:
         governor.close()

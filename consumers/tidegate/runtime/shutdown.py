@@ -1,0 +1,53 @@
+"""Stopping on request, or on a signal."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager, suppress
+
+log = logging.getLogger("tidegate")
+
+_SIGNALS = signal.SIGTERM, signal.SIGINT
+
+
+@contextmanager
+def stopped_by_signals(stop: asyncio.Event, grace: float) -> Iterator[None]:
+    """The first signal sets `stop`, and a second one ends the process."""
+    loop = asyncio.get_running_loop()
+
+    def on_signal() -> None:
+        log.info("Stopping: running handlers have %g s to finish", grace)
+        for number in _SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+        stop.set()
+
+    with ExitStack() as stack:
+        for number in _SIGNALS:
+            # Only the main thread, on Unix, can catch signals.
+            with suppress(NotImplementedError, RuntimeError, ValueError):
+                before = signal.getsignal(number)
+                loop.add_signal_handler(number, on_signal)
+                stack.callback(signal.signal, number, before)
+                stack.callback(loop.remove_signal_handler, number)
+        yield
+
+
+async def run_until(stop: asyncio.Event, running: AbstractAsyncContextManager[None]) -> None:
+    """Stay inside `running` until `stop` is set. If that happens during start-up, cancel the start-up."""
+    started = False
+    async with AsyncExitStack() as stack:
+        try:
+            async with asyncio.timeout(None) as starting:
+                watch = asyncio.create_task(stop.wait())
+                stack.callback(watch.cancel)
+                watch.add_done_callback(lambda _: None if started else starting.reschedule(0))
+                try:
+                    await stack.enter_async_context(running)
+                finally:
+                    started = True
+        except TimeoutError:
+            if not starting.expired():
+                raise
+        await stop.wait()
