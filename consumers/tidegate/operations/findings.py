@@ -113,7 +113,8 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
             full = f"{bulkhead.name!r} is full: {bulkhead.in_flight} at once, {limit}."
             spare = f"The replay keeps to what live work leaves spare: {bulkhead.in_flight} at once."
             yield "concurrency", (spare if bulkhead.name == THROTTLE else full) + took
-        elif waits and bulkhead.guarded and not bulkhead.bucket and not bulkhead.admits(now, route.rank, route):
+        elif waits and not bulkhead.bucket and not bulkhead.admits(now, -1, route):
+            # Above every priority, only a pause after push-back is left to stand in the way.
             yield Reason.OVERLOADED, f"{bulkhead.name!r} is pushing back, so calls to it are spaced out."
 
 

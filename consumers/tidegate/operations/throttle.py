@@ -5,7 +5,6 @@ from tidegate.operations.courtesy import Courtesy
 from tidegate.operations.peers import BEAT_EVERY
 from tidegate.runtime.engine import Engine
 from tidegate.runtime.intake import Intake
-from tidegate.runtime.steering import WANTED_FOR
 from tidegate.settings import DependencySettings
 
 THROTTLE = "replay:throttle"
@@ -30,9 +29,9 @@ class Throttle:
 
     def _tick(self, now: float) -> None:
         own, routes = self._bulkhead, self._routes
-        wanted = max(max(one.wanted[: route.rank]) for route in routes for one in route.bulkheads)
+        shared = any(one.wanted_above(route.rank, now) for route in routes for one in route.bulkheads)
         # Until their beats have had time to come, there may be live workers.
-        if now - wanted > WANTED_FOR and now - self._began > BEAT_EVERY:
+        if not shared and now - self._began > BEAT_EVERY:
             self._courtesy = None
         elif self._courtesy is None:
             self._courtesy = Courtesy(now, own.in_flight)
