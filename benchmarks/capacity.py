@@ -52,13 +52,14 @@ def figures(scenario, seed, limit=None):
 
 
 def best_fixed(scenario, seed):
-    """Of the limits at each phase's knee and 40% above it, the one with the best worst phase."""
+    """Of the limits at and near each phase's knee, the one with the best worst phase."""
     models = [scenario.at(start).dependencies["api"] for start, _ in scenario.phases()]
     if len(models) == 1:  # Nothing changes under a fixed limit, so a part says as much as the whole.
         duration = min(scenario.duration, max(60, 150 * models[0].call_time))
         scenario = scenario.model_copy(update={"duration": duration})
     knees = {model.capacity / (1 - model.errors) * model.call_time / scenario.replicas for model in models}
-    limits = sorted({math.ceil(knee * factor - 1e-6) for knee in knees for factor in (1, 1.4)})
+    factors = (0.85, 1, 1.4) if len(knees) > 1 else (1, 1.4)
+    limits = sorted({math.ceil(knee * factor - 1e-6) for knee in knees for factor in factors})
     runs = {limit: figures(scenario, seed, limit) for limit in limits}
     return max(runs.items(), key=lambda run: (round(min(run[1].goodput, 1), 2), -run[1].latency))
 

@@ -45,6 +45,8 @@ def try_neighbours(gauge: Gauge, base: Baseline, target: float, maximum: int) ->
                 break
             gauge.set(limit)
             there = yield from gauge.watch(enough, longest)
+            if step > 1 and base.over(there) < TARGET / 2 <= target:
+                return None  # The queue has gone, and ordinary growth finds the new capacity much sooner.
             homeward = abs(expected - TARGET) < abs(base.over(here) - TARGET) and target != TARGET
             chance = 2 * math.hypot(here.goodput_error, there.goodput_error)
             needed = 0 if homeward else max(_GAIN, chance)

@@ -100,7 +100,11 @@ class _Simulation:
         # Settings written for a real service also name things that the scenario leaves out.
         given, kept = app.configure(config), {}
         self._result.ignored = []
-        known = {"sources": scenario.sources, "dependencies": scenario.dependencies, "signals": DEFAULTS}
+        known = {
+            "sources": [*scenario.sources],
+            "dependencies": [*scenario.dependencies],
+            "signals": [*DEFAULTS],
+        }
         for table, names in known.items():
             sections = getattr(given, table)
             used = {key for key in sections for name in names if sections_for(name, {key: key})}
