@@ -90,6 +90,3 @@ def _share(route: Route, other: Route) -> bool:
 
 def _contended(bulkhead: Bulkhead, now: float) -> bool:
     return bulkhead.calls.saturated or now - bulkhead.rate_limited < 1
-
-
-from tidegate.dependencies.bulkhead import WANTED_FOR as WANTED_FOR  # noqa
