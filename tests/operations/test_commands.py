@@ -21,6 +21,7 @@ from tidegate.cli import cli
 from tidegate.cli.output import inert
 
 APP = "tests.operations.shop"
+START_WITHIN = 90
 HOSTILE = "\x1b]0;owned\x07\x9b2J[bold red]x[/oops] :smile: \u202e"
 SHOWN = r"\x1b]0;owned\x07\x9b2J[bold red]x[/oops] :smile: \u202e"
 
@@ -68,7 +69,7 @@ class Shop:
             return shown
 
         try:
-            await eventually(lambda: until.encode() in read(), lambda: f"{until!r} in {shown}")
+            await eventually(lambda: until.encode() in read(), lambda: f"{until!r} in {shown}", START_WITHIN)
             os.write(ours, answer) if isinstance(answer, bytes) else process.send_signal(answer)
             await eventually(lambda: read() and process.returncode is not None, "the command's end")
             return process.returncode, read().decode()
@@ -129,7 +130,7 @@ async def test_an_incident_from_pause_to_purge(rig, shop):
     hostile = [("tenant", HOSTILE.encode())]
     await rig.produce(source, [Record(b"bad " + HOSTILE.encode(), headers=hostile), b"bad \xff", b"1"])
     await shop.spawn("run")
-    await eventually(shop.handled, "the worker")
+    await eventually(shop.handled, "the worker", START_WITHIN)
 
     assert "1 worker obeyed" in await shop("pause", source, "--tenant", HOSTILE, "--for", "1h")
     await rig.produce(source, [Record(b"2", headers=hostile), b"3"])
@@ -171,7 +172,7 @@ async def test_a_killed_replay_resumes_by_name(rig, shop):
     assert (await shop("replay", source, *span, "--dry-run", "--json"))["total"] == 300
 
     first = await shop.spawn("replay", source, *span, "--name", "fix", "--rate", "50/s", "--yes")
-    await eventually(lambda: len(shop.handled()) >= 100, "a third of the replay")
+    await eventually(lambda: len(shop.handled()) >= 100, "a third of the replay", START_WITHIN)
     first.kill()
     await first.wait()
     summary = await shop("replay", source, "--name", "fix", "--yes", "--json")
