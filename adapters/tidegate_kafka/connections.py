@@ -55,7 +55,8 @@ class Connections:
         except errors.SaslAuthenticationFailed:
             cause = f"{self._arguments['sasl_mechanism']} authentication failed. Check the user and password"
             raise KafkaError(_AUTHENTICATION_FAILED, where, cause) from None
-        except (OSError, errors.KafkaError) as error:
+        # uvloop raises RuntimeError for a write to a connection that has only just closed.
+        except (OSError, RuntimeError, errors.KafkaError) as error:
             raise KafkaError(NETWORK, where, self._explain(error)) from None
 
     def release(self, channel: Channel) -> None:
