@@ -19,6 +19,9 @@ from tidegate_rabbitmq.topology import Queue, ensure
 _WINDOW_BYTES = 2 << 20
 # Encoding this many copies keeps the loop for about 10 ms.
 _COPIES_AT_ONCE = 2000
+# A quorum queue whose broker is killed within half a second of declaring it comes back unusable, whatever
+# it has confirmed. So it takes no copies for twice that long.
+_INFANCY = 1.0
 
 
 def state_key(index: int) -> str:
@@ -149,6 +152,8 @@ class Lane:
             if not self.exists:
                 if await epoch.link.depth(self.queue.name) is None:
                     await ensure(epoch.link, self.queue)
+                    if self.queue.arguments["x-queue-type"] == "quorum":
+                        await asyncio.sleep(_INFANCY)
                 self.exists = True
                 self._changed(self)
             if not recorded:
