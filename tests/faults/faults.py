@@ -6,12 +6,16 @@ import signal
 
 import psutil
 
+from tidegate.broker import side_name
+
 from .ledger import Kind
 from .stage import SESSION
 
 _MOST_WORKERS = 3
 # For a worker to notice that its connection has gone.
 _NOTICE = 1.0
+# One for each of a storm's six tenants, and two to spare.
+_LANES_USED = 8
 
 
 def victim(stage, random):
@@ -105,6 +109,14 @@ async def memory_alarm(stage, random):
 
 
 ON_WORKERS = [kill, terminate, freeze, join_or_leave, cut, black_hole, outage]
+
+
+async def declare_lanes(stage):
+    """A crash just after a worker has declared one would leave that quorum queue unusable."""
+    if stage.rig.kind == "quorum":
+        for index in range(_LANES_USED):
+            name = side_name(stage.source, stage.rig.group, f"lane-{index}")
+            await stage.rig.source(name=name, arguments={"x-delivery-limit": -1})
 
 
 def on_broker(stage):

@@ -1,13 +1,18 @@
 from random import Random
 
+import pytest
+
 from . import faults
 from .scenario import REAL, ordered_or_not, scenario
 from .storm import PLAN, storm
+
+pytestmark = pytest.mark.timeout(600)
 
 
 @scenario(*REAL, own_broker={})
 async def test_the_guarantees_hold_through_faults_of_the_broker(stage):
     await stage.open(**PLAN)
+    await faults.declare_lanes(stage)
     await stage.start()
     await storm(stage, Random(1), faults.on_broker(stage), wave=1000)
 

@@ -19,6 +19,7 @@ async def million(stage, ordered):
     series = faults.ON_WORKERS * 13 + (faults.on_broker(stage) * 5)[:9]
     random.shuffle(series)
     await stage.open(ordered=ordered, proxied=True, **PLAN)
+    await faults.declare_lanes(stage)
     await stage.start()
     await stage.start()
     await storm(stage, random, series, wave=10_000)
