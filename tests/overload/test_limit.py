@@ -37,7 +37,7 @@ class Caller:
                 else:
                     calls.failures += 1
             self.now = until
-            self.adaptive.update(calls, until, until)
+            self.adaptive.update(calls, until)
             limits.append(self.adaptive.limit)
         return limits
 
@@ -92,7 +92,7 @@ def test_calls_of_microseconds_are_never_throttled():
     adaptive, random, limits = AdaptiveLimit(1000), Random(0), []
     for tick in range(600):
         now, latency = tick * TICK, random.uniform(1e-6, 5e-5)
-        adaptive.update(Calls([now] * 1000, [latency] * 1000, saturated=True), now, now)
+        adaptive.update(Calls([now] * 1000, [latency] * 1000, saturated=True), now)
         limits.append(adaptive.limit)
     assert set(limits[10:]) == {1000}
 
@@ -103,7 +103,7 @@ def test_a_probe_that_hung_calls_starve_is_given_up():
         assert caller.now < 30
     for tick in range(50):
         now = caller.now + tick * TICK
-        caller.adaptive.update(Calls(saturated=True), now, now)
+        caller.adaptive.update(Calls(saturated=True), now)
     assert caller.adaptive.limit == 20
 
 
@@ -118,7 +118,7 @@ def test_the_limit_stays_in_range_whatever_it_sees_or_hears(maximum, steps):
     for tick, (latencies, lost, saturated, heard) in enumerate(steps * 5):
         now = tick * 10.0
         adaptive.hear(heard)
-        adaptive.update(Calls([now] * len(latencies), latencies, [now] * lost, saturated=saturated), now, now)
+        adaptive.update(Calls([now] * len(latencies), latencies, [now] * lost, saturated=saturated), now)
         assert 1 <= adaptive.limit <= maximum
         assert all(map(math.isfinite, adaptive.share().values()))
 

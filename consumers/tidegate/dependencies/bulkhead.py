@@ -140,7 +140,7 @@ class Bulkhead:
         if self.adaptive is not None:
             # Under an operator's ceiling it would grow unseen, and let all that through when the order ends.
             calls.saturated &= self.ceiling >= self.adaptive.limit
-            self.adaptive.update(calls, now, self._clock.wall())
+            self.adaptive.update(calls, now)
         self.limit = self._target()
         if self.breaker.doubting:
             self.breaker.review(now, self.latency, self.waiting)

@@ -60,7 +60,7 @@ class AdaptiveLimit:
         self._search = self._run()
         next(self._search)
 
-    def update(self, calls: Calls, now: float, wall: float) -> None:
+    def update(self, calls: Calls, now: float) -> None:
         if calls.saturated:
             self._saturated_at = now
         self._gauge.feed(calls, now)
