@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from tidegate.broker import Broker
-from tidegate.errors import BrokerError, TidegateError
+from tidegate.errors import BrokerError, TidegateError, describe
 from tidegate.operations import orders
 from tidegate.operations.orders import OrderBook
 
@@ -44,10 +44,13 @@ class Channel:
         while True:
             try:
                 await self._listen()
-            except TidegateError as error:
+            except Exception as error:
+                # Whatever it was, giving up would leave this worker deaf to orders.
                 failures += 1
                 if failures >= _FAILURES_BORNE and not self._opened.done():
-                    self._opened.set_result(str(error))
+                    self._opened.set_result(
+                        str(error) if isinstance(error, TidegateError) else describe(error)
+                    )
             self.ready.clear()
             await asyncio.sleep(_RETRY_AFTER)
 
