@@ -20,7 +20,7 @@ async def measure(kind, url, count, size):
         await stage.open(options={})
         part = max(1, _PART // size)
         for first in range(0, count, part):
-            # Handlers hang at first, so that the worker reads all that it will, and then run as fast as they can.
+            # Handlers hang at first, so that the worker reads all that it will, and then run at full speed.
             await stage.send(keyed(min(part, count - first), keys=part, act="hang", size=size))
         worker = await stage.start()
         await stage.until(lambda: worker.status.held, "the first messages")

@@ -114,17 +114,17 @@ class Worker:
         pool, context, task = self._pool, self._context, self.task
         clean = context.copy()
         take, clock = pool.scheduler.take, pool.clock.now
-        now = clock()
+        now, job = clock(), None
         while True:
-            job = take(now)
             if job is None:
-                if not await pool.idle():
-                    return
-                now = clock()
-                continue
-            if not pool.pumping:
-                pool.wake()
-                pool.slice_ends = now + _SLICE
+                if (job := take(now)) is None:
+                    if not await pool.idle():
+                        return
+                    now = clock()
+                    continue
+                if not pool.pumping:
+                    pool.wake()
+                    pool.slice_ends = now + _SLICE
             turn, route = pool.turn, job.route
             self.job = job
             self.started = now
@@ -138,22 +138,23 @@ class Worker:
                 raise
             except BaseException as error:
                 self._failed(job, error, clock())
-                now = clock()
+                now, job = clock(), None
             else:
                 now = clock()
                 self.job = None
-                if self._run is None:
-                    route.release(job, now - self.started)
-                else:
-                    route.release(job, now - self.started, self._run.handed_over)
-                    self._run = None
                 route.succeeded(job, self.started, now)
             # What a handler left behind must not reach the next message, so a new worker takes over.
-            if self.spoiled or task.cancelling() or context != clean:
+            if task.cancelling() or context != clean:
                 self.spoiled = True
+            if job is not None:
+                if turn == pool.turn and now <= pool.slice_ends and self._run is None and not self.spoiled:
+                    job = route.follow(job, now - self.started, now)
+                    continue
+                route.release(job, now - self.started, self._run.handed_over if self._run else ())
+                job = self._run = None
+            if self.spoiled:
                 return
-            if now > pool.slice_ends and turn == pool.turn:
-                del job
+            if turn == pool.turn and now > pool.slice_ends:
                 if not await pool.idle():
                     return
                 now = clock()

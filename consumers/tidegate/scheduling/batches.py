@@ -52,6 +52,7 @@ class BatchRoute(Route):
         size = max(1, int((self.settings.batch_size or 1) * self.policy.read_ahead))
         if self._filling(now, size) or (first := super().take(now, needs)) is None:
             return None
+        self._unchecked = False
         size = min(size, first.company or size)
         heads, queue = [first], self.queue
         plain = not (self.screening or self._capped)

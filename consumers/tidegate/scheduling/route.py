@@ -85,6 +85,7 @@ class Route:
         self._starts: list[float] = []
         self._times: list[float] = []
         self._retry_credit = 0.0
+        self._unchecked = False
         self.set_gate()
 
     def take(self, now: float, needs: Needs) -> Job | None:
@@ -108,7 +109,9 @@ class Route:
             self._admit_retry()
         if guarded:
             self._aim_probe(now)
-        job = self._next(now) if self.screening or self._capped else self.queue.pop(now)
+        checked = self.screening or self._capped
+        self._unchecked = not (guarded or checked) and len(self._scheduler.active) == 1
+        job = self._next(now) if checked else self.queue.pop(now)
         if job is not None:
             job.busy = True
             if guarded:
@@ -119,6 +122,19 @@ class Route:
                 for bulkhead in self.bulkheads:
                     bulkhead.in_flight += 1
         return job
+
+    def follow(self, job: Job, elapsed: float, now: float) -> Job | None:
+        """Pass a finished job's permits to the next one, or else release them.
+
+        Only for a job that never waited, since then nothing that `take` looked at can have changed.
+        """
+        if self._unchecked and not self.retries and now <= self.holding.assignment.lease:
+            job.queue.cost = elapsed + LEAST_COST
+            if (following := self.queue.pop(now)) is not None:
+                following.busy = True
+                return following
+        self.release(job, elapsed)
+        return None
 
     def release(self, job: Job, elapsed: float, handed_over: Collection[Bulkhead] = ()) -> None:
         for bulkhead in self.bulkheads:
