@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from .ledger import Kind
 
-# A worker cannot know an outage from bad messages until this many calls in a row have failed.
+# A worker cannot know an outage from bad messages until this many in a row fail for the first time.
 _EVIDENCE = 20
 
 
@@ -26,6 +26,7 @@ class Account:
         self._ledger = ledger
         self._scripts = scripts
         self._failures = Counter()
+        self._failed = set()
         self._streaks = Counter()
         self._running = {}
         """By key, the starts of the calls that nobody may overlap."""
@@ -75,6 +76,8 @@ class Account:
         elif event.kind == Kind.FAILED:
             self._failures[event.serial] += 1
         elif event.kind == Kind.MET_OUTAGE:
-            self._streaks[event.pid] += 1
+            self._streaks[event.pid] += event.serial not in self._failed
             if self._streaks[event.pid] <= _EVIDENCE:
                 self.unproven[event.serial] += 1
+        if event.kind in (Kind.FAILED, Kind.MET_OUTAGE):
+            self._failed.add(event.serial)
