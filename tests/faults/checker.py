@@ -84,7 +84,7 @@ def flood_waits(stage):
         if script.tenant == FLOOD:
             ahead += 1
         elif serial in finishes and ahead - (gone := bisect.bisect(floods, stage.sent_at[serial])) >= _DEEP:
-            shares.append((bisect.bisect(floods, finishes[serial]) - gone) / (ahead - gone))
+            shares.append(max(0, bisect.bisect(floods, finishes[serial]) - gone) / (ahead - gone))
     return shares
 
 
