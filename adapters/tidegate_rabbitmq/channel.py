@@ -12,7 +12,7 @@ from tidegate.errors import BrokerError
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.wire import TAG_LENGTH, Wire
 
-ACCESS_REFUSED, NOT_FOUND, RESOURCE_LOCKED, PRECONDITION_FAILED = 403, 404, 405, 406
+ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 403, 404, 406
 
 # Twice what a quorum queue may take to elect a leader on a struggling cluster.
 _REQUEST_TIMEOUT = 30

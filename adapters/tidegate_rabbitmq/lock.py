@@ -1,43 +1,63 @@
-"""The right to read an ordered queue. It ends with the connection, as the held messages do."""
+"""The right to read an ordered queue. It ends with the connection, as the held messages do.
+
+The lock is a quorum queue with a single active consumer, and a token in it that shows who that is. An
+exclusive queue will not do: when its node dies, the rest of a cluster keeps it locked.
+"""
+
+import asyncio
+import contextlib
 
 from tidegate.errors import BrokerError
-from tidegate_rabbitmq.channel import ACCESS_REFUSED, RESOURCE_LOCKED, Channel, Refused
+from tidegate_rabbitmq.copies import Outgoing
 from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.properties import persistent
+
+# Long enough for a quorum queue to elect a leader.
+_PATIENCE = 15.0
+# Under an alarm a publish hangs, and the token is probably there anyway.
+_SEND_TIMEOUT = 2.0
 
 
-async def try_lock(link: Link, name: str) -> Channel | None:
-    """Be the only consumer of the queue `name`, until the returned channel closes.
+class Lock:
+    def __init__(self, link: Link, name: str) -> None:
+        self.channel = link.channel()
+        """Closing it gives the lock up."""
+        self._link, self._name = link, name
+        self._tokens: asyncio.Queue[RabbitMessage | None] = asyncio.Queue()
+        self._token: RabbitMessage | None = None
 
-    The queue is exclusive to this connection, so it depends on no other node. A user who may not declare
-    it uses a classic queue that was made beforehand.
-    """
-    channel = link.channel()
-    try:
-        if await link.depth(name) is None:
-            await _declare(channel, name)
-        await channel.consume(name, 1, exclusive=True)
-    except BaseException as error:
-        channel.close()
-        if isinstance(error, Refused) and _taken(error):
-            return None
-        raise
-    return channel
+    async def acquire(self) -> bool:
+        """Wait in line for a while. Unless it returns `True`, the channel is closed."""
+        self.channel.receive(lambda tokens: self._tokens.put_nowait(tokens[-1]))
+        self.channel.on_lost = lambda _: self._tokens.put_nowait(None)
+        try:
+            if not await self._link.count(self._name) and not self._link.blocked:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_SEND_TIMEOUT):
+                        await self._link.send(self._name, [Outgoing(persistent(), b"")])
+            await self.channel.consume(self._name, 1)
+            await self._receive()
+        finally:
+            if self._token is None:
+                self.channel.close()
+        return self._token is not None
 
+    async def keep(self) -> None:
+        """Give the token back now and then, and raise if it does not return.
 
-async def _declare(channel: Channel, name: str) -> None:
-    classic = {"x-queue-type": "classic"}
-    try:
-        await channel.call(
-            channel.pika.queue_declare, name, exclusive=True, auto_delete=True, arguments=classic
-        )
-    except Refused as error:
-        if error.code != ACCESS_REFUSED:
-            raise
-        raise BrokerError(
-            f"The RabbitMQ user may not declare the queue {name!r}. Allow that, or create it as a durable "
-            "classic queue"
-        ) from None
+        That keeps it from the consumer timeout, and shows when a cluster has chosen another owner, which it
+        does without a word if it loses sight of this node.
+        """
+        while self._token is not None:
+            await asyncio.sleep(min(_PATIENCE, self._link.options.consumer_timeout / 4))
+            if self.channel.pika.is_open:
+                self.channel.pika.basic_nack(self._token.tag)
+            await self._receive()
+        raise BrokerError(f"RabbitMQ no longer gives this worker the lock {self._name!r}")
 
-
-def _taken(error: Refused) -> bool:
-    return error.code == RESOURCE_LOCKED or (error.code == ACCESS_REFUSED and "exclusive use" in str(error))
+    async def _receive(self) -> None:
+        self._token = None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                self._token = await self._tokens.get()

@@ -9,17 +9,16 @@ from tidegate.broker import Sink, Source
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_rabbitmq.assignment import RabbitAssignment
-from tidegate_rabbitmq.channel import Channel
 from tidegate_rabbitmq.connector import Connector
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.link import Link
-from tidegate_rabbitmq.lock import try_lock
+from tidegate_rabbitmq.lock import Lock
 from tidegate_rabbitmq.replay import check_replay
 from tidegate_rabbitmq.topology import Kind, Topology, ensure, fleet_queues, kind_of
 
 log = logging.getLogger("tidegate.rabbitmq")
 
-# Between looks for a missing queue or a free lock, and between failed epochs.
+# Between looks for a missing queue, and between failed epochs.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _CLOSE_TIMEOUT = 8
 
@@ -112,20 +111,19 @@ class RabbitSubscription:
     async def _attempt(self, link: Link) -> None:
         topology = self._topology
         may_declare = await self._prepare(link)
-        # Asking for a lock that is taken puts an error in the broker's log, so first look for its owner.
-        if topology.exclusive and (retry := await link.depth(topology.retry.name)) and retry.consumers:
-            self._report(None)
-            return
         if await link.depth(topology.source.name) is None:
             if self._source.create:
                 await ensure(link, topology.source)
             else:
                 self._report(Reason.MISSING_SOURCE, f"There is no queue {topology.source.name!r}")
             return
-        lock = await try_lock(link, topology.lock) if topology.exclusive else None
-        if topology.exclusive and not lock:
-            self._report(None)
-            return
+        lock = Lock(link, topology.lock.name) if topology.exclusive else None
+        if lock:
+            if self._trouble != Reason.UNREADABLE:
+                self._report(None)
+            if not await lock.acquire():
+                self._report(None)
+                return
         try:
             kind = await kind_of(link, topology.source.name)
             if kind == "stream" and not self._source.replay:
@@ -136,14 +134,15 @@ class RabbitSubscription:
             epoch = Epoch(link, topology, self._source.name, self._sink)
         except BaseException:
             if lock:
-                lock.close()
+                lock.channel.close()
             raise
         await self._own(epoch, lock, kind, may_declare)
 
-    async def _own(self, epoch: Epoch, lock: Channel | None, kind: Kind, may_declare: bool) -> None:
+    async def _own(self, epoch: Epoch, lock: Lock | None, kind: Kind, may_declare: bool) -> None:
         assignment = None
         if lock:
-            lock.on_lost = epoch.lose
+            lock.channel.on_lost = epoch.lose
+            epoch.spawn(lock.keep())
         try:
             assignment = RabbitAssignment(epoch, kind, self._size)
             await assignment.load(self._source.replay, may_declare=may_declare)
@@ -171,7 +170,7 @@ class RabbitSubscription:
             self._sink.trouble(reason, detail)
 
 
-async def _give_up(epoch: Epoch, assignment: RabbitAssignment | None, lock: Channel | None) -> None:
+async def _give_up(epoch: Epoch, assignment: RabbitAssignment | None, lock: Lock | None) -> None:
     """The lock goes last, when nothing is held."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CLOSE_TIMEOUT):
@@ -181,6 +180,6 @@ async def _give_up(epoch: Epoch, assignment: RabbitAssignment | None, lock: Chan
             finally:
                 epoch.abandon()
                 if lock:
-                    lock.close()
+                    lock.channel.close()
             if lock:
-                await lock.closed()
+                await lock.channel.closed()

@@ -18,6 +18,7 @@ STATE_BYTES = 8 << 20
 
 _QUORUM = {"x-queue-type": "quorum"}
 _KEEPS_ALL = {**_QUORUM, "x-delivery-limit": -1}
+_LOCK = {**_KEEPS_ALL, "x-single-active-consumer": True, "x-max-length": 1}
 # A stream can only be read on a node that has a replica, so ask for one on every node.
 _STREAM = {"x-queue-type": "stream", "x-initial-cluster-size": 9, "x-stream-max-segment-size-bytes": 1 << 20}
 
@@ -55,7 +56,7 @@ class Topology:
             Queue(self._name(purpose), _KEEPS_ALL) for purpose in ("retry", "costly", "front")
         )
         self.state = Queue(self._name("state"), {**_STREAM, "x-max-length-bytes": STATE_BYTES})
-        self.lock = self._name("lock")
+        self.lock = Queue(self._name("lock"), _LOCK)
         self.tiers = {tier: self._tier(tier) for tier in DELAY_TIERS if tier}
         self.ordered = source.ordered and replay is None
         self.exclusive = source.ordered or replay is not None
@@ -63,6 +64,8 @@ class Topology:
         self.sides = [self.retry, *self.tiers.values(), self.parked, self.costly, self.state]
         if self.ordered:
             self.sides.append(self.front)
+        if self.exclusive:
+            self.sides.append(self.lock)
 
     def lane(self, index: int, kind: Kind) -> Queue:
         """As safe as the source: a classic queue's messages gain nothing from replication."""

@@ -102,8 +102,6 @@ async def test_a_user_who_may_not_declare_needs_only_the_listed_queues(server):
         await admin.owning()
         await admin.stop()
         worker = await worker_at(rig, url, source)
-        await worker.until(lambda: ".lock" in worker.troubles.get(Reason.UNREADABLE, ""), "a report")
-        lock = await rig.source(name=side(rig, source.name, "lock"), arguments={"x-queue-type": "classic"})
         await rig.produce(source.name, keyed(b"a", 3))
         rejected, first, second = await worker.received(3)
         standby = await worker_at(rig, url, source)
@@ -121,7 +119,6 @@ async def test_a_user_who_may_not_declare_needs_only_the_listed_queues(server):
         await worker.stop()
         await standby.owning()
         await standby.stop()
-        await rig.delete(lock)
 
 
 async def test_under_an_alarm_copies_wait_while_acks_and_new_workers_go_on(server, own):
