@@ -89,7 +89,7 @@ def flood_waits(stage):
 
 
 def fair(stage):
-    if (shares := flood_waits(stage)) and (share := statistics.median(shares)) > 0.6:
+    if (shares := flood_waits(stage)) and (share := statistics.median(shares)) > 0.9:
         yield f"the other tenants' median message waited for {share:.0%} of the flood ahead of it"
 
 

@@ -75,20 +75,22 @@ class Breaker:
             self._tenants.clear()
 
     def failed(self, witness: Witness, started: float, now: float) -> None:
-        # A message that others have succeeded after is known to be bad by itself.
-        if self.is_open or witness.first_failed < self.last_success or witness.identity in self._witnesses:
+        if self.is_open:
             return
-        if not self.failures:
-            self._began = now
-        if not self._witnesses:
-            self._first_start, self._silent_since = started, now
         needed = _MANY + self._excused(now)
-        if len(self._witnesses) < needed:
-            self._witnesses.add(witness.identity)
-        if len(self._tenants) < 2:
+        # A message that others have succeeded after is known to be bad by itself.
+        if witness.first_failed >= self.last_success and witness.identity not in self._witnesses:
+            if not self.failures:
+                self._began = now
+            if not self._witnesses:
+                self._first_start, self._silent_since = started, now
+            if len(self._witnesses) < needed:
+                self._witnesses.add(witness.identity)
+            self.failures += 1
+            self._latest = now
+        # Even that one shows that a run of failures is not confined to one tenant.
+        if self._witnesses and len(self._tenants) < 2:
             self._tenants.add(witness.tenant)
-        self.failures += 1
-        self._latest = now
         if self.failures >= needed:
             self._open(now)
 
