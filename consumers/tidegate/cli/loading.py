@@ -14,6 +14,9 @@ from tidegate.errors import ConfigError
 if TYPE_CHECKING:
     from tidegate.app import App
 
+# More than the objects of one delivery, which would otherwise be searched for cycles again and again.
+_COLLECT_AFTER = 5000
+
 T = TypeVar("T")
 AppName = Annotated[str, typer.Argument(metavar="APP", help="The app, as module:attribute.")]
 ConfigFile = Annotated[
@@ -48,11 +51,14 @@ def load_app(name: str, config: Path | None = None, **overrides: Any) -> "App":
 
 
 def run_async(main: Coroutine[Any, Any, T]) -> T:
-    """On uvloop, where that is installed."""
+    """On uvloop, where that is installed. The process is ours, so the garbage collector is tuned too."""
     import asyncio
+    import gc
     from importlib.util import find_spec
 
     factory = importlib.import_module("uvloop").new_event_loop if find_spec("uvloop") else None
+    gc.freeze()
+    gc.set_threshold(max(gc.get_threshold()[0], _COLLECT_AFTER))
     with asyncio.Runner(loop_factory=factory) as runner:
         return runner.run(main)
 

@@ -113,6 +113,7 @@ def _invoker(handler: Handler, threads: Threads, *, wrapped: bool) -> _Invoke:
             raise
         finally:
             worker.in_thread = False
+            del running
         # A lambda or a wrapper may only have made the coroutine that does the work.
         if result is not None and inspect.isawaitable(result):
             await result

@@ -87,6 +87,8 @@ class Threads:
             self._results.append((future, None, RuntimeError("the handler raised StopIteration")))
         except BaseException as error:
             self._results.append((future, None, error))
+        # An error's traceback holds this frame, and through a cycle would keep the body until a collection.
+        del future
         if not self._reporting:
             self._reporting = True
             with suppress(RuntimeError):  # The loop has closed.

@@ -5,6 +5,9 @@ import math
 # A quarter of a second of work covers a fetch's round trip and a tick, and is little to give back.
 _AHEAD = 0.25
 _LEAST = 64
+# More jobs than this outgrow the processor's cache, and cost a third more each. The rest of a fast
+# source's read-ahead stays with the adapter.
+_MOST_AHEAD = 500
 _LEAST_AT_ANY_LEVEL = 4
 # Shrinking may cost the adapter a new consumer, so it waits this long.
 _SHRINK_AFTER = 1.0
@@ -47,9 +50,11 @@ class Window:
         # Long work is better left where another worker can take it.
         floor = _LEAST / max(1.0, mean_time)
         ahead = max(_LEAST_AT_ANY_LEVEL, share * max(floor, self.rate * _AHEAD, running / 2))
+        in_all = running + ahead + self.extra + least
+        ahead = min(ahead, share * _MOST_AHEAD + _LEAST_AT_ANY_LEVEL)
         self.size = min(self.cap, int(running + ahead + self.extra) + least)
         self.step = max(1, min(self.size - running, int(ahead)) // 3)
-        wanted = min(self.cap, _rounded_up(self.size + self._passing * _AHEAD)) + _rounded_up(recalled)
+        wanted = min(self.cap, _rounded_up(in_all + self._passing * _AHEAD)) + _rounded_up(recalled)
         if wanted >= self.requested:
             self._needed_at = now
         if wanted > self.requested or now - self._needed_at > _SHRINK_AFTER:
