@@ -7,6 +7,7 @@ delivered at least as often as a later one: sorting all the returned ones by tha
 
 import asyncio
 
+from tidegate.reasons import Reason
 from tidegate_rabbitmq.copies import wrap
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.feed import Feed
@@ -51,6 +52,9 @@ async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> None:
         if not depth or not depth.consumers:
             break
         await asyncio.sleep(pause)
+    else:
+        if kind == "quorum":
+            await _outwait_others(epoch, source.queue)
     # A classic queue keeps its order, so it is only searched for messages that come before a lane's.
     if kind == "quorum" or any(read_record(value)[1] for value in epoch.state.values.values()):
         await take_returned(epoch, source, kind)
@@ -62,6 +66,20 @@ async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> None:
         await epoch.insist(lambda: epoch.copy(epoch.topology.front, copies))
         for message in at_risk:
             source.release(message)
+
+
+async def _outwait_others(epoch: Epoch, queue: str) -> None:
+    """A quorum queue may keep messages for a consumer whose node is down. Reading on would pass them."""
+    detail = (
+        f"{queue!r} has another consumer, which may hold earlier messages. "
+        "Stop it, or if its RabbitMQ node is down, start that node again"
+    )
+    try:
+        while not epoch.ending.done() and (depth := await epoch.link.depth(queue)) and depth.consumers:
+            epoch.sink.trouble(Reason.UNREADABLE, detail)
+            await asyncio.sleep(_RELEASE_PAUSES[-1])
+    finally:
+        epoch.sink.trouble(Reason.UNREADABLE, None)
 
 
 async def take_front(epoch: Epoch) -> Feed | None:

@@ -74,13 +74,23 @@ async def leader(stage):
 
 
 async def lose_leader(stage, random):
-    """Work must go on while the node is down."""
+    """On Kafka work goes on while the node is down. An ordered queue may wait for it, and say so."""
     node = await leader(stage)
     with stage.disturbing(*stage.live):
         sent = await stage.send(keyed(5000, keys=500, tenant="steady", takes=0.1))
         await stage.finished(sent[:100])
         await asyncio.to_thread(node.kill)
         assert not all(map(stage.account.update().first_finish.get, sent)), "The traffic ended too soon"
-        await stage.finished(sent)
+        if stage.rig.partitioned:
+            await stage.finished(sent)
+        else:
+            await stage.until(
+                lambda: (
+                    all(map(stage.account.first_finish.get, sent))
+                    or any("has another consumer" in worker.output() for worker in stage.live)
+                ),
+                "the work to finish, or a report",
+            )
         await asyncio.to_thread(node.start)
         await faults.reconnect(stage.rig)
+        await stage.finished(sent)

@@ -42,7 +42,7 @@ async def test_a_million_unordered_messages_through_a_hundred_faults(stage):
 async def test_a_cluster_of_three_loses_its_leader_three_times(kind):
     async with clustered(kind) as stage:
         await stage.open(await replicated_source(stage.rig), options={}, **PLAN)
-        # An AMQP URL names one node, so on RabbitMQ the workers of the other two take over.
+        # An AMQP URL names one node, so on RabbitMQ each node gets a worker.
         for node in stage.server.nodes:
             await stage.start(url=node.url)
         await storm(stage, Random(SEED), [lose_leader] * 3, wave=5000)
