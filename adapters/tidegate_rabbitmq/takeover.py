@@ -74,6 +74,8 @@ async def _outwait_others(epoch: Epoch, queue: str) -> None:
         f"{queue!r} has another consumer, which may hold earlier messages. "
         "Stop it, or if its RabbitMQ node is down, start that node again"
     )
+    # An earlier attempt's fault has the same reason, and would keep this one out of the log.
+    epoch.sink.trouble(Reason.UNREADABLE, None)
     try:
         while not epoch.ending.done() and (depth := await epoch.link.depth(queue)) and depth.consumers:
             epoch.sink.trouble(Reason.UNREADABLE, detail)
