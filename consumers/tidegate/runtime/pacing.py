@@ -93,7 +93,7 @@ class Pacing:
         running_here = running * intake.from_source / max(1, len(holding.held))
         full = out_of_bytes or intake.from_source - running_here > 0.4 * max(1, window.size - running)
         ready = any((route.queue.ring or route.retries) and not route.paused for route in intake.routes)
-        in_outage = any(bulkhead.breaker.is_open for route in intake.routes for bulkhead in route.bulkheads)
+        in_outage = any(route.breaker_open for route in intake.routes)
         self._stuck = self._stuck + 1 if full and slow and not in_outage else 0
         gated = any(route.queue.gated for route in intake.routes)
         if gated and full and not ready:

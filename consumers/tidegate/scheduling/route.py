@@ -88,6 +88,10 @@ class Route:
         self._unchecked = False
         self.set_gate()
 
+    @property
+    def breaker_open(self) -> bool:
+        return any(bulkhead.breaker.is_open for bulkhead in self.bulkheads)
+
     def take(self, now: float, needs: Needs) -> Job | None:
         """The next job, with all of its permits, or nothing."""
         guarded = False
@@ -189,8 +193,7 @@ class Route:
             self.mean_time += (self.times.add(times) - self.mean_time) * (0.3 if self.mean_time else 1)
 
     def tick(self, now: float) -> None:
-        shut = self.paused or any(bulkhead.breaker.is_open for bulkhead in self.bulkheads)
-        if shut or not (self.queue.ring or self.retries):
+        if self.paused or self.breaker_open or not (self.queue.ring or self.retries):
             self._drop_claim()
         self.queue.tick(self.mean_time)
         if self.blame.ailing or self.blame.pushed_back:

@@ -122,7 +122,7 @@ def _source(engine: Engine, intake: Intake, running: Counter[Route]) -> SourceSt
 
 def _handler(engine: Engine, route: Route, running: int) -> HandlerStatus:
     subjects, blame, now = engine.subjects[route], route.blame, engine.clock.now()
-    broken = any(bulkhead.breaker.is_open for bulkhead in route.bulkheads)
+    broken = route.breaker_open
     paused = route.paused or (Reason.BREAKER if broken else None)
     held_back = dict.fromkeys(route.paused_tenants, Reason.OPERATOR)
     for tenant in blame.open:

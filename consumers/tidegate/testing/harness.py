@@ -158,7 +158,7 @@ class Harness:
         ready = any(
             route.queue.ring or route.retries
             for route in engine.routes
-            if not route.paused and not any(bulkhead.breaker.is_open for bulkhead in route.bulkheads)
+            if not route.paused and not route.breaker_open
         )
         storing = any(
             intake.undecoded
