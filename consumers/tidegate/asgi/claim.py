@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Self
 
-from tidegate.dependencies.breaker import Witness
 from tidegate.dependencies.bulkhead import Bulkhead
-from tidegate.outcomes import Overloaded
 from tidegate.overload.governor import Governor
 from tidegate.overload.levels import Level
 from tidegate.overload.policy import REDUCED_SHARE, Action
@@ -46,7 +44,4 @@ class Claim:
         pass
 
     def call_failed(self, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
-        if isinstance(error, Overloaded):
-            bulkhead.pushed_back(started, error.retry_after)
-        elif isinstance(error, Exception):
-            bulkhead.failed(Witness(object()), started, timed_out=isinstance(error, TimeoutError))
+        bulkhead.call_failed(error, started)

@@ -12,7 +12,7 @@ from tidegate.dependencies.breaker import Breaker, Witness
 from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.limit import AdaptiveLimit
 from tidegate.dependencies.rate import Bucket
-from tidegate.outcomes import Refused
+from tidegate.outcomes import Overloaded, Refused
 from tidegate.overload.levels import PRIORITIES
 from tidegate.settings import DependencySettings
 
@@ -129,6 +129,13 @@ class Bulkhead:
         if self.in_flight <= 1:
             self._paused_until = self._clock.now() + min(retry_after or _PUSH_BACK_PAUSE, LONGEST_PAUSE)
             self.guarded = True
+
+    def call_failed(self, error: BaseException, started: float) -> None:
+        """For a call outside handlers. It has no message, so each one is a new witness."""
+        if isinstance(error, Overloaded):
+            self.pushed_back(started, error.retry_after)
+        elif isinstance(error, Exception):
+            self.failed(Witness(object()), started, timed_out=isinstance(error, TimeoutError))
 
     def tick(self, now: float) -> Calls:
         """Adjust the limit, and hand over what was seen since the last tick."""

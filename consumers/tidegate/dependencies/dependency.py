@@ -1,15 +1,14 @@
 """A dependency as users see it, and its `call()` blocks."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Protocol
 
-from tidegate.dependencies.breaker import Witness
 from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.errors import ConfigError, TidegateError
-from tidegate.outcomes import Defer, Overloaded, Park, Refused
+from tidegate.outcomes import Defer, Park, Refused
 from tidegate.overload.levels import PRIORITIES, Level, Priority
 from tidegate.settings import DependencySettings
 from tidegate.units import DurationLike, seconds
@@ -142,19 +141,14 @@ class Call:
                 pass
             elif self._run is not None:
                 self._run.call_failed(bulkhead, error, started)
-            elif isinstance(error, Overloaded):
-                bulkhead.pushed_back(started, error.retry_after)
-            elif isinstance(error, Exception):
-                bulkhead.failed(Witness(self), started, timed_out=isinstance(error, TimeoutError))
+            else:
+                bulkhead.call_failed(error, started)
         finally:
             bulkhead.release()
             bulkhead.on_room()
 
-    def _on_loop(self, step: Callable[[], Awaitable[None]]) -> None:
+    def _on_loop(self, step: Callable[[], Coroutine[None, None, None]]) -> None:
         if asyncio._get_running_loop() is not None:
             raise TidegateError("`with dependency.call()` would block the event loop: use `async with`")
 
-        async def run() -> None:
-            await step()
-
-        asyncio.run_coroutine_threadsafe(run(), self._governor.loop).result()
+        asyncio.run_coroutine_threadsafe(step(), self._governor.loop).result()
