@@ -12,7 +12,7 @@ from tidegate.runtime.settlement import Fault
 from tidegate.scheduling.holding import Holding
 from tidegate.scheduling.job import UNDECODED, Job
 from tidegate.scheduling.route import Route
-from tidegate.selectors import Selection, name_reader, reader
+from tidegate.selectors import Reader, Selection, name_reader, reader
 
 
 class Labels:
@@ -42,6 +42,7 @@ class Labels:
             selection is None or selection.kind in ("key", "header") for selection in naming
         )
         self._by_record_key = order_by == Selection("key")
+        self._fields: dict[Selection, Reader] = {}
 
     def jobs(self, messages: list[Message], holding: Holding, now: float) -> list[Job]:
         if not self._cannot_fail:
@@ -92,7 +93,9 @@ class Labels:
             body = self._parse(job.message)
             if self._decoded:
                 job.body = body
-        return reader(self._fitted(selection))(job.message, body)
+        if selection not in self._fields:
+            self._fields[selection] = reader(self._fitted(selection))
+        return self._fields[selection](job.message, body)
 
     def _fitted(self, selection: Selection) -> Selection:
         if not selection.path:
