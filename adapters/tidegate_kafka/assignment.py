@@ -173,6 +173,9 @@ class KafkaAssignment:
             offset = max(self._topology.span(partition)[0] if self._source.replay else 0, start)
         elif state and state.frontier <= end:
             return state
+        elif partition.topic != self._source.name:
+            # A reset of all the group's topics moves this offset too, and trimming would follow it.
+            offset = start
         else:
             offset = committed.offset
         return State(topic_id, offset, BitMap64(), {}, in_use=False, front=BitMap64())

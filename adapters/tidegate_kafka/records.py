@@ -51,8 +51,9 @@ class UnreadableError(BrokerError):
     def __init__(self, partition: Partition, first: int, stop: int, cause: Exception) -> None:
         super().__init__(
             f"Cannot read offsets {first} to {stop - 1} of {partition} ({type(cause).__name__}). To pass "
-            f"them, let the group commit {first}, stop it, and reset this partition to {stop} with "
-            "kafka-consumer-groups"
+            f"them, let the group commit {first}. For a source, then stop the group and reset this partition "
+            f"to {stop} with kafka-consumer-groups. For a side topic, delete its records before {stop} with "
+            "kafka-delete-records"
         )
         self.first = first
         self.stop = stop

@@ -3,6 +3,9 @@
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.protocol.group import LeaveGroupRequest
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
+from aiokafka.record.util import calc_crc32c
 from aiokafka.structs import OffsetAndMetadata
 
 from tests.rigs import RecordingSink, eventually
@@ -29,6 +32,17 @@ async def put(rig, source, partition, bodies):
     sends = [await rig.producer.send(source, body, partition=partition) for body in bodies]
     for send in sends:
         await send
+
+
+async def put_unreadable(rig, topic):
+    """One batch for partition 0, in which the second of three records has a header name that is not UTF-8."""
+    builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 1000)
+    for offset, (body, name) in enumerate([(b"before", "fine"), (b"bad", "XXXX"), (b"after", "fine")]):
+        builder.append(offset, None, None, body, [(name, b"")])
+    batch = builder.build().replace(b"XXXX", b"\xff" * 4)
+    batch[17:21] = calc_crc32c(bytes(batch[21:])).to_bytes(4)
+    reply = await rig.producer.client.send(1, ProduceRequest(None, -1, 5000, [(topic, [(0, bytes(batch))])]))
+    assert reply.topics[0][1][0][1] == 0
 
 
 async def committed(rig, source, partition=0):

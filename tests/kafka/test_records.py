@@ -7,16 +7,14 @@ import time
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import RecordsToDelete
-from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
-from aiokafka.record.util import calc_crc32c
 
 from tests.contract.support import FAILED, REJECTED, bodies, look, numbered, parked, quiet
 from tests.rigs import Record
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
+from tidegate_kafka import reader
 
-from .support import commits_reach, consumer, overwrite, put, side, start
+from .support import commits_reach, consumer, overwrite, put, put_unreadable, side, start
 
 CODECS = ["gzip", "snappy", "lz4", "zstd"]
 
@@ -85,8 +83,8 @@ async def test_headers_level_off_and_the_largest_record_is_parked(rig):
     for hop in range(100):
         await sink.assignment.delay(message, history._replace(attempts=100 + hop), 0)
         message = (await sink.received(3 + hop))[-1]
-    async with consumer(rig, side(rig, source, "delay"), auto_offset_reset="earliest") as reader:
-        copies = [await reader.getone() for _ in range(100)]
+    async with consumer(rig, side(rig, source, "delay"), auto_offset_reset="earliest") as outsider:
+        copies = [await outsider.getone() for _ in range(100)]
     (size,) = {sum(len(name) + len(value) for name, value in copy.headers) for copy in copies}
     assert size < 1000
 
@@ -135,14 +133,8 @@ async def test_only_committed_transactions_arrive_and_their_markers_are_passed(r
 
 async def test_an_unreadable_batch_stops_its_own_partition_only(rig):
     source = await rig.source(partitions=2)
-    builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 1000)
-    for offset, (body, name) in enumerate([(b"before", "fine"), (b"bad", "XXXX"), (b"after", "fine")]):
-        builder.append(offset, None, None, body, [(name, b"")])
-    batch = builder.build().replace(b"XXXX", b"\xff" * 4)
-    batch[17:21] = calc_crc32c(bytes(batch[21:])).to_bytes(4)
     await put(rig, source, 1, numbered(5))
-    reply = await rig.producer.client.send(1, ProduceRequest(None, -1, 5000, [(source, [(0, bytes(batch))])]))
-    assert reply.topics[0][1][0][1] == 0
+    await put_unreadable(rig, source)
     await put(rig, source, 0, [b"next batch"])
 
     sink = await start(rig, source, settle=True)
@@ -157,6 +149,23 @@ async def test_an_unreadable_batch_stops_its_own_partition_only(rig):
     await sink.broker.close()
     await overwrite(rig, source, 3)
     assert bodies(await (await start(rig, source)).received(1)) == [b"next batch"]
+
+
+async def test_an_unreadable_batch_of_a_side_topic_is_passed_by_deleting_it(rig, monkeypatch):
+    monkeypatch.setattr(reader, "_UNREADABLE_RETRY", 0.1)
+    source = await rig.source()
+    sink = await start(rig, source, settle=True)
+    await sink.owning()
+    delay = side(rig, source, "delay")
+    await put_unreadable(rig, delay)
+    await put(rig, delay, 0, [b"next batch"])
+    await sink.until(lambda: Reason.UNREADABLE in sink.troubles)
+    assert "delete its records before 3" in sink.troubles[Reason.UNREADABLE]
+    await commits_reach(rig, delay, 1)
+
+    await rig.admin.delete_records({TopicPartition(delay, 0): RecordsToDelete(before_offset=3)})
+    await sink.saw(b"next batch")
+    assert (sink.bodies, sink.lost, sink.troubles) == ([b"before", b"next batch"], 2, {})
 
 
 async def test_what_retention_takes_is_counted(rig):

@@ -93,6 +93,23 @@ async def test_a_reset_runs_everything_from_there_again(rig, offset, metadata):
     assert bodies(await (await start(rig, source)).received(10 - offset)) == numbered(10)[offset:]
 
 
+async def test_a_reset_of_the_side_topics_skips_no_copy(rig):
+    source = await rig.source()
+    await rig.produce(source, [b"costly", b"delayed"])
+    first = await start(rig, source)
+    costly, delayed = await first.received(2)
+    await first.assignment.park(costly, FAILED._replace(reason=Reason.COSTLY))
+    await first.assignment.delay(delayed, FAILED, 0)
+    first.settle(costly, delayed)
+    await first.broker.close()
+    for purpose in "costly", "delay":
+        await overwrite(rig, side(rig, source, purpose), 1)
+
+    second = await start(rig, source)
+    (await second.owning()).return_costly(1)
+    assert sorted(bodies(await second.received(2))) == [b"costly", b"delayed"]
+
+
 async def test_an_offset_past_the_end_loses_nothing(rig):
     source = await rig.source()
     await rig.produce(source, numbered(3))
