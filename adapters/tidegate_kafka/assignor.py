@@ -7,6 +7,7 @@ So no member stops for a rebalance, and none waits for another's drain.
 import itertools
 from collections import Counter
 from collections.abc import Mapping
+from io import BytesIO
 
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, ConsumerProtocolMemberMetadata
 from pydantic import BaseModel, TypeAdapter
@@ -15,6 +16,7 @@ PROTOCOL = "tidegate-1"
 
 Shares = dict[str, list[int]]
 _SIZES = TypeAdapter(dict[str, int])
+_SHARES = TypeAdapter(Shares)
 
 
 class Claim(BaseModel):
@@ -37,16 +39,22 @@ class Claim(BaseModel):
 
 
 def encode_grant(shares: Shares, claim: Claim) -> bytes:
-    """Names the sizes that it answers, since a restarted static member gets its last grant again."""
+    """Repeats the claim that it answers, since a restarted static member gets its last grant again.
+
+    What was owned follows the standard fields, where a reader that does not know of it ignores it.
+    """
     grant = ConsumerProtocolMemberAssignment(0, list(shares.items()), _SIZES.dump_json(claim.sizes))
-    return bytes(grant.encode())
+    return bytes(grant.encode()) + _SHARES.dump_json(claim.owned)
 
 
-def decode_grant(data: bytes) -> tuple[Shares, dict[str, int]]:
+def decode_grant(data: bytes) -> tuple[Shares, dict[str, int], Shares]:
+    """The shares, then the sizes and the owned partitions of the claim."""
     if not data:
-        return {}, {}
-    grant = ConsumerProtocolMemberAssignment.decode(data)
-    return dict(grant.assignment), _SIZES.validate_json(grant.user_data)
+        return {}, {}, {}
+    buffer = BytesIO(data)
+    grant = ConsumerProtocolMemberAssignment.decode(buffer)
+    owned = _SHARES.validate_json(buffer.read() or b"{}")
+    return dict(grant.assignment), _SIZES.validate_json(grant.user_data), owned
 
 
 def assign(claims: Mapping[str, Claim]) -> dict[str, Shares]:

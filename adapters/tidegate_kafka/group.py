@@ -145,8 +145,12 @@ class Group:
         self._check(synced.error_code)
         if term != self.term:
             return
-        shares, self._sizes = assignor.decode_grant(synced.member_assignment)
-        self._claimed = {name: claim.owned.get(name, []) + shares.get(name, []) for name in claim.owned}
+        shares, self._sizes, answered = assignor.decode_grant(synced.member_assignment)
+        # After a static member's restart, `answered` has what its earlier self was still letting go of.
+        self._claimed = {
+            name: claim.owned.get(name, []) + answered.get(name, []) + shares.get(name, [])
+            for name in claim.owned | answered
+        }
         self._must_join = False
         self._renew(sent, stable=True)
         self._report(None)

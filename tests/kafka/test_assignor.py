@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidegate_kafka.assignor import Claim, assign
+from tidegate_kafka.assignor import Claim, assign, decode_grant, encode_grant
 
 SIZES = {"a": 1, "b": 1, "c": 2, "d": 3, "e": 7, "f": 12}
 groups = st.dictionaries(st.sampled_from("uvwxyz"), st.sets(st.sampled_from(sorted(SIZES))), min_size=1)
@@ -70,3 +71,11 @@ def test_of_two_claims_the_later_generation_wins():
         for member, generation in (("u", 1), ("v", 2))
     }
     assert assign(claims) == {"u": {}, "v": {"a": [0]}}
+
+
+def test_a_grant_is_read_with_or_without_what_was_owned():
+    bare = ConsumerProtocolMemberAssignment(0, [("a", [0])], b'{"a":2}')
+    assert decode_grant(bare.encode()) == ({"a": [0]}, {"a": 2}, {})
+    grant = encode_grant({"a": [0]}, Claim(sizes={"a": 2}, owned={"a": [0, 1]}, generation=1))
+    assert decode_grant(grant) == ({"a": [0]}, {"a": 2}, {"a": [0, 1]})
+    assert ConsumerProtocolMemberAssignment.decode(grant) == bare

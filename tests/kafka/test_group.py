@@ -187,6 +187,21 @@ async def test_a_static_member_restarts_without_disturbing_the_group(rig):
     assert (second.assignment, double.revocations) == (None, [])
 
 
+async def test_a_static_member_that_restarts_while_it_drains_still_hands_over(rig):
+    source = await rig.source(partitions=2)
+    first = await start(rig, source, f"{BRISK}&group_instance_id=restarts")
+    await first.owning()
+    first.on_revoke = lambda _: asyncio.Event().wait()
+    newcomer = await start(rig, source, BRISK)
+    await first.until(lambda: first.revocations)
+    await first.broker.close()
+
+    second = await start(rig, source, f"{BRISK}&group_instance_id=restarts")
+    for partition in 0, 1:
+        await put(rig, source, partition, [b"one each"])
+    assert {each.partition for each in await second.received(1) + await newcomer.received(1)} == {0, 1}
+
+
 async def test_a_group_with_other_clients_is_waited_for_and_taken_over_where_they_stopped(rig):
     source = await rig.source()
     await rig.produce(source, numbered(2))
