@@ -58,6 +58,9 @@ class Connections:
         # uvloop raises RuntimeError for a write to a connection that has only just closed.
         except (OSError, RuntimeError, errors.KafkaError) as error:
             raise KafkaError(NETWORK, where, self._explain(error)) from None
+        # Such as a token provider's own. Its text may hold a secret.
+        except Exception as error:
+            raise KafkaError(NETWORK, where, f"the client raised {type(error).__name__}") from None
 
     def release(self, channel: Channel) -> None:
         for key in [key for key in self._open if key[1] == channel]:

@@ -165,10 +165,34 @@ class Producer:
             self._tasks.start(self._send(address, partitions))
 
     async def _send(self, address: Address, partitions: list[Partition]) -> None:
-        counts: dict[Partition, int] = {}
+        unanswered = dict.fromkeys(partitions, 0)
+        failure = KafkaError(0, "Cannot write to Kafka", "its reply left out a partition")
+        try:
+            reply = await self._cluster.send(address, "produce", self._request(unanswered))
+            for topic, answers in reply.topics:
+                for number, code, offset, *_ in answers:
+                    partition = Partition(topic, number)
+                    count = unanswered.pop(partition)
+                    if code:
+                        refusal = KafkaError(code, f"Kafka refused a record for {topic!r}")
+                        self._failed(partition, count, refusal)
+                    else:
+                        self._queues[partition].answer(count, offset)
+                        self._queues[partition].busy = False
+        except KafkaError as error:
+            failure = error
+        except Exception as error:
+            failure = KafkaError(0, "Cannot write to Kafka", f"the client raised {type(error).__name__}")
+        for partition, count in unanswered.items():
+            self._failed(partition, count, failure)
+        self._sending.discard(address)
+        self._schedule()
+
+    def _request(self, counts: dict[Partition, int]) -> ProduceRequest:
+        """Fills in how many writes of each partition it holds, and drops those that must wait."""
         rows = []
         size = 0
-        for partition in partitions:
+        for partition in list(counts):
             if size < _REQUEST_BYTES:
                 # To the back, so that those left out go first next time.
                 queue = self._queues[partition] = self._queues.pop(partition)
@@ -177,26 +201,9 @@ class Producer:
                 size += len(batch)
             else:
                 self._queues[partition].busy = False
+                del counts[partition]
         timeout_ms = round(self._cluster.options.request_timeout * 1000)
-        request = ProduceRequest(None, _ALL_REPLICAS, timeout_ms, by_topic(rows))
-        try:
-            reply = await self._cluster.send(address, "produce", request)
-        except KafkaError as error:
-            for partition, count in counts.items():
-                self._failed(partition, count, error)
-        else:
-            for topic, answers in reply.topics:
-                for number, code, offset, *_ in answers:
-                    partition = Partition(topic, number)
-                    if code:
-                        refusal = KafkaError(code, f"Kafka refused a record for {topic!r}")
-                        self._failed(partition, counts[partition], refusal)
-                    else:
-                        self._queues[partition].answer(counts[partition], offset)
-                        self._queues[partition].busy = False
-        finally:
-            self._sending.discard(address)
-            self._schedule()
+        return ProduceRequest(None, _ALL_REPLICAS, timeout_ms, by_topic(rows))
 
     def _failed(self, partition: Partition, count: int, error: KafkaError) -> None:
         queue = self._queues[partition]

@@ -1,11 +1,14 @@
 """What needs a broker with settings of its own: TLS, SCRAM, compaction, short sessions and a crash."""
 
 import asyncio
+import base64
+import json
 import logging
 import subprocess
 import time
 
 import pytest
+from aiokafka.abc import AbstractTokenProvider
 
 from tests.brokers import NativeKafka
 from tests.brokers.ports import HOST, free_port
@@ -13,6 +16,7 @@ from tests.contract.support import FAILED, bodies, numbered
 from tests.rigs import Record, RecordingSink, eventually, open_rig
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
+from tidegate_kafka import Kafka
 
 from .support import commits_reach, committed, consumer, start
 
@@ -37,7 +41,11 @@ def server():
     broker.settings |= {
         "listeners": ",".join(f"{name}://{HOST}:{port}" for name, port in ports.items()),
         "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL",
-        "sasl.enabled.mechanisms": "SCRAM-SHA-512",
+        "sasl.enabled.mechanisms": "SCRAM-SHA-512,OAUTHBEARER",
+        "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": (
+            "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "
+            'unsecuredLoginStringClaim_sub="broker";'
+        ),
         "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": (
             "org.apache.kafka.common.security.scram.ScramLoginModule required;"
         ),
@@ -91,6 +99,36 @@ async def test_each_failure_to_connect_names_its_cause(rig, server):
         with pytest.raises(BrokerError, match=cause) as raised:
             await rig.broker(url).connect(rig.group)
         assert "horse" not in str(raised.value)
+
+
+class Tokens(AbstractTokenProvider):
+    """Unsigned tokens, which a broker takes until it is given a validator."""
+
+    down = False
+
+    async def token(self):
+        if self.down:
+            raise LookupError(PASSWORD)
+        parts = {"alg": "none"}, {"sub": "worker", "exp": int(time.time()) + 600}
+        return "".join(
+            base64.urlsafe_b64encode(json.dumps(each).encode()).decode().rstrip("=") + "." for each in parts
+        )
+
+
+async def test_a_token_provider_that_raises_fails_a_publish_and_not_the_next(rig, server):
+    source, tokens = await rig.source(), Tokens()
+    url = f"kafka://{HOST}:{server.secure_port}?sasl_mechanism=OAUTHBEARER&ssl_cafile={server.certificate}"
+    broker = Kafka(url, sasl_oauth_token_provider=tokens, request_timeout=2)
+    await broker.connect(rig.group)
+    try:
+        async with asyncio.timeout(15):
+            tokens.down = True
+            with pytest.raises(BrokerError, match=r"raised LookupError$"):
+                await broker.publish(source, b"first", None, [])
+            tokens.down = False
+            await broker.publish(source, b"second", None, [])
+    finally:
+        await broker.close()
 
 
 async def test_gaps_from_compaction_are_committed_past_and_counted_in_a_lane(rig):

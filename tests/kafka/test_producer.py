@@ -1,0 +1,25 @@
+"""Publishing."""
+
+import asyncio
+
+import pytest
+
+from tidegate.errors import BrokerError
+from tidegate_kafka import producer
+
+from .support import bounds
+
+
+async def test_a_batch_that_cannot_be_built_fails_and_holds_up_no_later_one(rig, monkeypatch):
+    def fail(_):
+        raise MemoryError("payload")
+
+    source = await rig.source()
+    broker = await rig.connect()
+    async with asyncio.timeout(10):
+        with monkeypatch.context() as patch:
+            patch.setattr(producer._Queue, "build", fail)
+            with pytest.raises(BrokerError, match=r"raised MemoryError$"):
+                await broker.publish(source, b"first", None, [])
+        await broker.publish(source, b"second", None, [])
+    assert await bounds(rig, source) == (0, 1)
