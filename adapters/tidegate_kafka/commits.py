@@ -1,10 +1,10 @@
-"""Storing and loading the progress of partitions: one request for all of a group's sources."""
+"""Storing and loading the progress of partitions: one request for all of a group's small states."""
 
 import asyncio
 import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
 
@@ -46,9 +46,20 @@ class Checkpoint:
     offset: int = -1
     size: int = 0
     error: BrokerError | None = None
+    writing: bool = False
+    """Whether a snapshot is on its way. No other attempt starts until that one has ended."""
+    waiters: list[asyncio.Future[BrokerError | None]] = field(default_factory=list)
 
+    @property
+    def outdated(self) -> bool:
+        return bool(self.progress.changed or self.progress.settled or self.error)
 
-Errors = dict[Checkpoint, BrokerError]
+    def release(self, count: int) -> None:
+        """Answer the first waiters: those that came before the attempt began."""
+        for waiter in self.waiters[:count]:
+            if not waiter.done():
+                waiter.set_result(self.error)
+        del self.waiters[:count]
 
 
 @dataclass
@@ -64,7 +75,6 @@ class Commits:
         self._producer = producer
         self._group = group
         self._checkpoints: dict[Progress, Checkpoint] = {}
-        self._waiters: list[asyncio.Future[Errors]] = []
         self._inline_limit = _INLINE_CHARACTERS
         self._wary_until = 0.0
         self._wake = asyncio.Event()
@@ -78,27 +88,26 @@ class Commits:
 
     def remove(self, checkpoint: Checkpoint) -> None:
         self._checkpoints.pop(checkpoint.progress, None)
+        checkpoint.release(len(checkpoint.waiters))
 
     async def close(self) -> None:
         await self._tasks.stop()
-        self._checkpoints.clear()
-        self._release(self._waiters)
+        for checkpoint in list(self._checkpoints.values()):
+            self.remove(checkpoint)
 
     async def flush(self, progresses: Sequence[Progress]) -> None:
         """Return once these are stored as they stand now, or later."""
 
         async def attempt() -> None:
-            errors: Errors = {}
-            if all(progress in self._checkpoints for progress in progresses):
-                waiter: asyncio.Future[Errors] = asyncio.get_running_loop().create_future()
-                self._waiters.append(waiter)
-                self._wake.set()
-                errors = await waiter
-            for progress in progresses:
-                checkpoint = self._checkpoints.get(progress)
-                if checkpoint is None or not self._owns(checkpoint):
-                    raise BrokerError(f"This worker no longer owns {progress.partition}")
-                if error := errors.get(checkpoint):
+            loop = asyncio.get_running_loop()
+            waiters = {self._owned(progress): loop.create_future() for progress in progresses}
+            for checkpoint, waiter in waiters.items():
+                checkpoint.waiters.append(waiter)
+            self._wake.set()
+            errors = [await waiter for waiter in waiters.values()]
+            for progress, error in zip(progresses, errors, strict=True):
+                self._owned(progress)
+                if error:
                     fault = self._cluster.fault
                     raise BrokerError(fault) if fault else error.with_traceback(None)
 
@@ -143,59 +152,68 @@ class Commits:
     def _owns(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.term == self._group.term and checkpoint.progress in self._checkpoints
 
+    def _owned(self, progress: Progress) -> Checkpoint:
+        checkpoint = self._checkpoints.get(progress)
+        if checkpoint is None or not self._owns(checkpoint):
+            raise BrokerError(f"This worker no longer owns {progress.partition}")
+        return checkpoint
+
     async def _round(self) -> None:
         await wait(self._wake, _WARY_INTERVAL if time.monotonic() < self._wary_until else _INTERVAL)
-        waiters, self._waiters = self._waiters, []
         began = time.monotonic()
-        due: dict[Checkpoint, bytes] = {}
-        try:
-            for progress, checkpoint in self._checkpoints.items():
-                if (progress.changed or progress.settled or checkpoint.error) and self._owns(checkpoint):
-                    checkpoint.error = BrokerError(f"The progress of {progress.partition} was not stored")
-                    due[checkpoint] = state.pack(progress.state())
-                    progress.changed = False
-            offsets = {checkpoint: checkpoint.progress.offset for checkpoint in due}
-            packing = time.monotonic() - began
-            await self._store(due, offsets)
-        finally:
-            self._release(waiters)
+        waiting = {each: len(each.waiters) for each in self._checkpoints.values() if not each.writing}
+        due = [each for each in waiting if each.outdated and self._owns(each)]
         for checkpoint in due:
+            checkpoint.error = BrokerError(f"The progress of {checkpoint.progress.partition} was not stored")
+        inline: list[tuple[Checkpoint, tuple[int, str]]] = []
+        try:
+            for checkpoint in due:
+                current = checkpoint.progress.state()
+                snapshot = state.pack(current)
+                checkpoint.progress.changed, checkpoint.size = False, len(snapshot)
+                if (
+                    len(snapshot) < self._inline_limit
+                    and len(text := state.inline(snapshot)) <= self._inline_limit
+                ):
+                    inline.append((checkpoint, (current.offset, text)))
+                else:
+                    checkpoint.writing = True
+                    self._tasks.start(
+                        self._write(checkpoint, current.offset, snapshot, waiting.pop(checkpoint))
+                    )
+            packing = time.monotonic() - began
+            for first in range(0, len(inline), _PARTITIONS_A_REQUEST):
+                await self._commit(dict(inline[first : first + _PARTITIONS_A_REQUEST]))
+        finally:
+            for checkpoint, count in waiting.items():
+                checkpoint.release(count)
+        for checkpoint, _ in inline:
             if self._owns(checkpoint):
                 checkpoint.stored(checkpoint)
-        if any(checkpoint.error for checkpoint in due):
+        if any(checkpoint.error for checkpoint, _ in inline):
             await asyncio.sleep(BACK_OFF / 2)
         elif (rest := _REST * packing) > _WARY_INTERVAL:
             await asyncio.sleep(min(rest, _INTERVAL))
 
-    async def _store(self, due: dict[Checkpoint, bytes], offsets: dict[Checkpoint, int]) -> None:
-        metadata: dict[Checkpoint, str | Pointer] = {}
-        writes = {}
-        for checkpoint, snapshot in due.items():
-            checkpoint.size = len(snapshot)
-            if (
-                len(snapshot) < self._inline_limit
-                and len(text := state.inline(snapshot)) <= self._inline_limit
-            ):
-                metadata[checkpoint] = text
-            else:
-                topic, number = checkpoint.progress.partition
-                key = f"{self._group.name}/{topic}/{number}/{1 - checkpoint.slot}".encode()
-                writes[checkpoint] = self._producer.write(checkpoint.snapshots, key, snapshot, codec=None)
-        outcomes = await asyncio.gather(*writes.values(), return_exceptions=True)
-        for checkpoint, outcome in zip(writes, outcomes, strict=True):
-            if isinstance(outcome, int):
-                metadata[checkpoint] = Pointer(outcome, 1 - checkpoint.slot, zlib.crc32(due[checkpoint]))
-            elif isinstance(outcome, BrokerError):
-                checkpoint.error = outcome
-        ready = list(metadata)
-        for first in range(0, len(ready), _PARTITIONS_A_REQUEST):
-            part = filter(self._owns, ready[first : first + _PARTITIONS_A_REQUEST])
-            await self._commit(
-                {checkpoint: (offsets[checkpoint], metadata[checkpoint]) for checkpoint in part}
-            )
+    async def _write(self, checkpoint: Checkpoint, offset: int, snapshot: bytes, waiting: int) -> None:
+        """Store a large state and then commit it, apart from the rounds, which must not wait for it."""
+        (topic, number), slot = checkpoint.progress.partition, 1 - checkpoint.slot
+        key = f"{self._group.name}/{topic}/{number}/{slot}".encode()
+        try:
+            at = await self._producer.write(checkpoint.snapshots, key, snapshot, codec=None)
+            await self._commit({checkpoint: (offset, Pointer(at, slot, zlib.crc32(snapshot)))})
+        except BrokerError as error:
+            checkpoint.error = error
+        finally:
+            checkpoint.writing = False
+            checkpoint.release(waiting)
+            if checkpoint.waiters:
+                self._wake.set()
+        if self._owns(checkpoint):
+            checkpoint.stored(checkpoint)
 
-    async def _commit(self, values: dict[Checkpoint, tuple[int, str | Pointer]]) -> None:
-        if not values:
+    async def _commit(self, values: Mapping[Checkpoint, tuple[int, str | Pointer]]) -> None:
+        if not (values := {each: value for each, value in values.items() if self._owns(each)}):
             return
         group = self._group
         checkpoints = {checkpoint.progress.partition: checkpoint for checkpoint in values}
@@ -232,9 +250,3 @@ class Commits:
             checkpoint.error, checkpoint.offset = None, offset
             if isinstance(metadata, Pointer):
                 checkpoint.slot = metadata.slot
-
-    def _release(self, waiters: list[asyncio.Future[Errors]]) -> None:
-        errors = {each: each.error for each in self._checkpoints.values() if each.error} if waiters else {}
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(errors)

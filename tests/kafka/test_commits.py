@@ -1,0 +1,43 @@
+"""Commits that are slow, large or interrupted."""
+
+import asyncio
+import random
+
+from tests.contract.support import FAILED, numbered
+from tidegate.history import History
+
+from .support import committed, side, start
+
+# Their histories are more than a commit's metadata holds.
+MANY = 600
+
+
+def remember_all(sink):
+    dues = random.Random(0)
+    calls = [sink.assignment.remember(each, History(due=dues.uniform(0, 1e9))) for each in sink.held]
+    return asyncio.gather(*calls)
+
+
+async def test_a_snapshot_that_cannot_be_written_holds_up_no_other_commit(rig, monkeypatch):
+    large, other = await rig.source(), await rig.source()
+    await rig.produce(large, numbered(MANY))
+    await rig.produce(other, numbered(2))
+    stuck = await start(rig, large)
+    free = await rig.subscribe(stuck.broker, other)
+    await stuck.received(MANY)
+    first, second = await free.received(2)
+
+    member, state = stuck.subscription.member, side(rig, large, "state")
+    find = member.cluster.find_leader
+    with monkeypatch.context() as patch:
+        patch.setattr(member.cluster, "find_leader", lambda each: None if each.topic == state else find(each))
+        remembered = remember_all(stuck)
+        await stuck.until(lambda: any(each.topic == state for each in member.producer._queues))
+        free.settle(first)
+        await asyncio.wait_for(free.assignment.remember(second, FAILED), 3)
+        free.settle(second)
+        await free.subscription.close()
+        assert (await committed(rig, other)).offset == 2
+        assert not remembered.done()
+    await remembered
+    assert (await committed(rig, large)).metadata.startswith("tidegate:1@")
