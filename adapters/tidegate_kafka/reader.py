@@ -158,9 +158,11 @@ class Reader:
                     self._set_fault(str(error))
                 self._pause(_UNREADABLE_RETRY)
                 return False
+            # In place, since the suspended generator would keep a list of its own alive.
             if stop > self.stop:
-                records, stop = [record for record in records if record.offset < self.stop], self.stop
-            self._records, self._records_stop = self.progress.pending(records), stop
+                records[:], stop = [record for record in records if record.offset < self.stop], self.stop
+            records[:] = self.progress.pending(records)
+            self._records, self._records_stop = records, stop
             if self._records:
                 return True
             self._advance([], stop)

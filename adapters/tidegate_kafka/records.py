@@ -109,6 +109,8 @@ def batches(partition: Partition, chunk: Chunk) -> Iterator[tuple[list[Record], 
             stop = max(position, records[-1].offset + 1) if records else position
         if records and records[0].offset < position:
             records = [record for record in records if record.offset >= position]
+        # It holds all that was unpacked, and this generator may stay suspended for long.
+        batch = None
         yield records, stop
         position = stop
         if failure is not None:

@@ -4,12 +4,13 @@ import asyncio
 import os
 import random
 import time
+import tracemalloc
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import RecordsToDelete
 
 from tests.contract.support import FAILED, REJECTED, bodies, look, numbered, parked, quiet
-from tests.rigs import Record
+from tests.rigs import Record, RecordingSink
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_kafka import reader
@@ -100,6 +101,30 @@ async def test_a_record_that_fitted_only_compressed_is_copied(rig):
     (message,) = await sink.received(1)
     await sink.assignment.delay(message, FAILED, 0)
     assert [len(body) for body in bodies(await sink.received(2))] == [5_000_000] * 2
+
+
+async def test_a_delivered_batch_does_not_stay_unpacked(rig):
+    class Forgetful(RecordingSink):
+        def deliver(self, messages, lane=None):
+            self.messages += [None] * len(messages)
+
+    partitions, size = 8, 2 << 20
+    source = await rig.source(partitions)
+    async with producer(rig, compression_type="gzip", max_request_size=2 * size) as packer:
+        for partition in [*range(partitions)] * 2:
+            await packer.send_and_wait(source, bytes(size), partition=partition)
+    sink = await start(rig, source, sink=Forgetful(capacity=0))
+    intake = (await sink.owning()).intake
+    await sink.until(lambda: sum(not each.empty for each in intake.readers) == partitions)
+    tracemalloc.start()
+    try:
+        sink.capacity = partitions
+        sink.subscription.refill()
+        await sink.received(partitions)
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < size
 
 
 async def test_one_refused_copy_fails_alone(rig):
