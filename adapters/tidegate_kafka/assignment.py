@@ -12,6 +12,7 @@ from tidegate.history import History
 from tidegate.reasons import Reason
 from tidegate_kafka.cluster import EARLIEST, LATEST
 from tidegate_kafka.commits import Checkpoint, Committed
+from tidegate_kafka.histories import Histories
 from tidegate_kafka.intake import Intake
 from tidegate_kafka.lanes import Lanes
 from tidegate_kafka.member import Member
@@ -178,7 +179,7 @@ class KafkaAssignment:
             offset = start
         else:
             offset = committed.offset
-        return State(topic_id, offset, BitMap64(), {}, in_use=False, front=BitMap64())
+        return State(topic_id, offset, BitMap64(), Histories(), in_use=False, front=BitMap64())
 
     def _reader(self, progress: Progress, end: int, size: int) -> Reader:
         topic, number = progress.partition

@@ -34,7 +34,7 @@ class Progress:
         self.settled: list[int] = []
         """Finished offsets, until `fold` takes them all out of the bitmap at once."""
         self.aside = BitMap64()
-        self.histories = dict(state.histories)
+        self.histories = state.histories
         self.in_use = True
         self.changed = True
         self.after_death = state.in_use
@@ -93,14 +93,14 @@ class Progress:
             messages = wrap(records, self)
         if self.histories or self._suspects:
             for message in messages:
-                if (history := self.histories.get(message._at)) is not None:
-                    message.history = history
+                if message._at in self.histories:
+                    message.history = self.histories[message._at]
                 elif message.history is None and message._at in self._suspects:
                     message.history = SUSPECTED
         return messages
 
     def remember(self, offset: int, history: History) -> None:
-        self.histories[offset] = history
+        self.histories.add(offset, history)
         self.changed = True
 
     def hand_over(self, *, used: bool) -> None:
@@ -117,9 +117,6 @@ class Progress:
         if not self.settled:
             return
         finished = BitMap64(self.settled)
-        if self.histories:
-            for offset in self.histories.keys() & self.settled:
-                del self.histories[offset]
         self.settled.clear()
         self._unfinished -= finished
         self._suspects -= finished
@@ -136,7 +133,7 @@ class Progress:
         if self.aside and self.in_use:
             front = self._first(self._unfinished - self.aside, self.frontier + SUSPECTS)
         self._suspects.remove_range(0, self.offset)
-        self.histories = {at: each for at, each in self.histories.items() if at in self._unfinished}
+        self.histories.keep_only(self._unfinished)
         return State(self.topic_id, self.frontier, self._unfinished, self.histories, self.in_use, front)
 
     def _first(self, offsets: BitMap64, end: int) -> BitMap64:

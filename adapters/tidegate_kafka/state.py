@@ -11,13 +11,13 @@ import base64
 import json
 import re
 import zlib
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from pyroaring import BitMap64
 
 from tidegate.history import History
+from tidegate_kafka.histories import Histories
 
 _INLINE = "tidegate:1:"
 _POINTER = re.compile(r"tidegate:1@(\d{1,18}):([01]):([0-9a-f]{8})")
@@ -30,7 +30,7 @@ class State(NamedTuple):
     frontier: int
     """Every offset below it is finished, except those in `unfinished`. None from it on is."""
     unfinished: BitMap64
-    histories: Mapping[int, History]
+    histories: Histories
     in_use: bool
     """An owner that hands over cleanly clears this, so whoever finds it set knows of a death."""
     front: BitMap64
@@ -69,9 +69,9 @@ def pack(state: State) -> bytes:
         "frontier": state.frontier,
         "in_use": state.in_use,
         "split": len(unfinished),
-        "histories": [(offset, history.to_row()) for offset, history in state.histories.items()],
     }
-    line = json.dumps(head, separators=(",", ":")).encode()
+    fields = json.dumps(head, separators=(",", ":")).encode().removesuffix(b"}")
+    line = b'%b,"histories":%b}' % (fields, state.histories.to_json())
     return zlib.compress(b"%b\n%b%b" % (line, unfinished, pack_offsets(state.front)), 1)
 
 
@@ -86,7 +86,7 @@ def unpack(snapshot: bytes, committed: int) -> State | None:
         unfinished, front = unpack_offsets(bitmaps[: head.split]), unpack_offsets(bitmaps[head.split :])
     except (zlib.error, ValueError):
         return None
-    histories = {offset: History.from_row(row) for offset, row in head.histories}
+    histories = Histories((offset, History.from_row(row)) for offset, row in head.histories)
     state = State(head.topic, head.frontier, unfinished, histories, head.in_use, front)
     if state.offset != committed or (unfinished and unfinished.max() >= state.frontier):
         return None

@@ -6,7 +6,7 @@ import random
 from tests.contract.support import FAILED, numbered
 from tidegate.history import History
 
-from .support import committed, side, start
+from .support import commits_reach, committed, side, start
 
 # Their histories are more than a commit's metadata holds.
 MANY = 600
@@ -41,3 +41,19 @@ async def test_a_snapshot_that_cannot_be_written_holds_up_no_other_commit(rig, m
         assert not remembered.done()
     await remembered
     assert (await committed(rig, large)).metadata.startswith("tidegate:1@")
+
+
+async def test_a_commit_encodes_no_history_again(rig, monkeypatch):
+    source = await rig.source()
+    await rig.produce(source, numbered(MANY))
+    sink = await start(rig, source)
+    messages = await sink.received(MANY)
+    await remember_all(sink)
+
+    encoded, to_row = [], History.to_row
+    monkeypatch.setattr(History, "to_row", lambda history: encoded.append(history) or to_row(history))
+    sink.settle(messages[0])
+    await commits_reach(rig, source, 1)
+    assert len(encoded) == 0
+    await sink.broker.close()
+    assert all(each.history.due for each in await (await start(rig, source)).received(MANY - 1))

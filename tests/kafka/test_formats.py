@@ -9,6 +9,7 @@ from pyroaring import BitMap64
 
 from tidegate.history import NO_HISTORY, History
 from tidegate_kafka import state
+from tidegate_kafka.histories import Histories
 from tidegate_kafka.message import Copy, copy_headers
 from tidegate_kafka.parking import pack_resolved, unpack_resolved
 from tidegate_kafka.progress import Progress
@@ -30,7 +31,7 @@ headers = st.lists(st.tuples(st.text(max_size=3) | own_names, values), max_size=
 def states(draw):
     unfinished = draw(bitmaps)
     frontier = max(unfinished, default=0) + draw(st.integers(1, 99))
-    remembered = {offset: draw(histories) for offset in list(unfinished)[:5]}
+    remembered = Histories((offset, draw(histories)) for offset in list(unfinished)[:5])
     return state.State("ab12", frontier, unfinished, remembered, draw(st.booleans()), draw(bitmaps))
 
 
@@ -68,7 +69,7 @@ def test_the_first_format_is_still_read():
         "tidegate:1:eAGrVirJL8hMVrJSSkwyNFLSUUorys8ryUwtUrKy1FHKzIsvLU5VsiopKk3VUSouyMksUbIyNtJRysg"
         "sLskvykwtVrKKjjbXiTbSMdAzQMU6BrGxsbVcjAwIYGXAwADhMzIIAIWZGdgZAGKhHOY="
     )
-    stored = state.State("ab12", 9, BitMap64([3, 7]), {7: History(attempts=2)}, True, BitMap64())
+    stored = state.State("ab12", 9, BitMap64([3, 7]), Histories([(7, History(attempts=2))]), True, BitMap64())
     assert state.unpack(snapshot, 3) == stored
 
 
@@ -82,7 +83,7 @@ def test_a_damaged_note_resolves_nothing(resolved, junk):
 
 @given(values, values, headers, histories, offsets, st.integers(-1, 2**42))
 def test_a_copy_of_a_copy_looks_like_the_original(key, value, sent, history, offset, milliseconds):
-    fresh = state.State("ab12", 0, BitMap64(), {}, False, BitMap64())
+    fresh = state.State("ab12", 0, BitMap64(), Histories(), False, BitMap64())
     progress = Progress(Partition("orders", 3), fresh, 0, copies=False)
     (original,) = (message,) = progress.messages([DefaultRecord(offset, milliseconds, 0, key, value, sent)])
     assert original.history is None

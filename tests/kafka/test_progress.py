@@ -7,6 +7,7 @@ from pyroaring import BitMap64
 
 from tidegate.history import SUSPECTED, History
 from tidegate_kafka import state
+from tidegate_kafka.histories import Histories
 from tidegate_kafka.progress import SUSPECTS, Progress
 from tidegate_kafka.protocol import Partition
 
@@ -19,7 +20,9 @@ def records(offsets):
 
 
 def fresh(end=END):
-    return Progress(PARTITION, state.State("id", 0, BitMap64(), {}, False, BitMap64()), end, copies=False)
+    return Progress(
+        PARTITION, state.State("id", 0, BitMap64(), Histories(), False, BitMap64()), end, copies=False
+    )
 
 
 def successor(progress, end=END):
