@@ -84,7 +84,8 @@ class Producer:
         self._lookups: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._scheduled = False
         self._closed = False
-        self._turn = random.randrange(1 << 30)
+        self._keyless = random.getrandbits(31)
+        """Keyless records that are sent together share a batch. Drawn, since a count can fall into step."""
         self._tasks = Tasks()
 
     async def publish(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
@@ -94,7 +95,7 @@ class Producer:
         async with self._lookups[topic]:
             if topic not in self._cluster.watched or topic not in self._cluster.topics:
                 await persist(lambda: self._look_up(topic), deadline - self._loop.time())
-        choice = self._turn if key is None else murmur2(key) & 0x7FFFFFFF
+        choice = self._keyless if key is None else murmur2(key) & 0x7FFFFFFF
         partition = Partition(topic, choice % len(self._cluster.topic(topic).leaders))
         await self.write(partition, key, value, headers, self._cluster.options.compression_type)
 
@@ -141,7 +142,7 @@ class Producer:
     def _dispatch(self) -> None:
         """Start one request for each broker that has none."""
         self._scheduled = False
-        self._turn += 1
+        self._keyless = random.getrandbits(31)
         ready: dict[Address, list[Partition]] = defaultdict(list)
         for partition, queue in list(self._queues.items()):
             if queue.busy:

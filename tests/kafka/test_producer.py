@@ -23,3 +23,15 @@ async def test_a_batch_that_cannot_be_built_fails_and_holds_up_no_later_one(rig,
                 await broker.publish(source, b"first", None, [])
         await broker.publish(source, b"second", None, [])
     assert await bounds(rig, source) == (0, 1)
+
+
+async def test_keyless_records_that_come_one_by_one_reach_every_partition(rig):
+    source = await rig.source(partitions=2)
+    broker = await rig.connect()
+    await broker.publish(source, b"first", None, [])
+    before = [await bounds(rig, source, partition) for partition in (0, 1)]
+    for _ in range(40):
+        await broker.publish(source, b"body", None, [])
+        await asyncio.sleep(0.001)
+    for partition in 0, 1:
+        assert await bounds(rig, source, partition) > before[partition]
