@@ -9,7 +9,7 @@ from tidegate_kafka import ranges, topics
 from tidegate_kafka.cluster import Cluster
 from tidegate_kafka.notes import Notes, Ranges
 from tidegate_kafka.producer import Producer
-from tidegate_kafka.protocol import Partition
+from tidegate_kafka.protocol import UNKNOWN_TOPIC, Partition
 from tidegate_kafka.reader import NO_STOP
 from tidegate_kafka.topics import Spec
 
@@ -91,13 +91,15 @@ class Topology:
 
     async def _check(self) -> None:
         cluster, source = self._cluster, self.source
-        if not await cluster.refresh([source.name]) and source.create and not source.replay:
-            self._was_missing = True
+        found = await cluster.refresh([source.name])
+        # A topic that may not be read yet can be full of old records.
+        self._was_missing |= cluster.errors.get(source.name) == UNKNOWN_TOPIC
+        if not found and source.create and not source.replay:
             await topics.ensure(cluster, [Spec(source.name, cluster.options.partitions, {}, {})])
         try:
             cluster.topic(source.name)
         except BrokerError as error:
-            self.missing, self._was_missing = str(error), True
+            self.missing = str(error)
             return
         self.missing = None
         try:

@@ -1,4 +1,4 @@
-"""What needs a broker with settings of its own: TLS, SCRAM, compaction, short sessions and a crash."""
+"""What needs a broker with settings of its own: TLS, SASL, ACLs, compaction, short sessions and a crash."""
 
 import asyncio
 import base64
@@ -9,6 +9,7 @@ import time
 
 import pytest
 from aiokafka.abc import AbstractTokenProvider
+from aiokafka.protocol.admin import CreateAclsRequest
 
 from tests.brokers import NativeKafka
 from tests.brokers.ports import HOST, free_port
@@ -49,6 +50,9 @@ def server():
         "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": (
             "org.apache.kafka.common.security.scram.ScramLoginModule required;"
         ),
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "allow.everyone.if.no.acl.found": "true",
+        "super.users": "User:ANONYMOUS",
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": both,
         "log.cleaner.backoff.ms": 100,
@@ -129,6 +133,34 @@ async def test_a_token_provider_that_raises_fails_a_publish_and_not_the_next(rig
             await broker.publish(source, b"second", None, [])
     finally:
         await broker.close()
+
+
+async def allow(rig, user, topic):
+    """A topic is open to everyone until it is opened to someone."""
+    a_topic, literal, everything, allowed = 2, 3, 2, 3
+    request = CreateAclsRequest(a_topic, topic, literal, f"User:{user}", "*", everything, allowed)
+    reply = await rig.admin._send_request(request)
+    assert [code for code, _ in reply.creation_responses] == [0]
+
+
+async def test_latest_skips_the_old_records_of_a_topic_that_is_opened_late(rig, server):
+    source = await rig.source()
+    await rig.produce(source, [b"old"])
+    broker = rig.broker(f"{secure_url(server)}&start_from=latest")
+    await broker.connect(rig.group)
+    await allow(rig, "another", source)
+
+    async def hidden():
+        return source not in await broker.sources()
+
+    await eventually(hidden)
+    sink = await rig.subscribe(broker, source)
+    assert "AUTHORIZATION" in sink.troubles[Reason.MISSING_SOURCE]
+    await allow(rig, "worker", source)
+    await sink.owning()
+    await rig.produce(source, [b"new"])
+    await sink.saw(b"new")
+    assert sink.bodies == [b"new"]
 
 
 async def test_gaps_from_compaction_are_committed_past_and_counted_in_a_lane(rig):
