@@ -127,9 +127,9 @@ class Kafka(Broker):
     async def inspect(self, source: Source) -> list[Destination]:
         link = self._link
         side = topics.side_topics(source, link.group)
-        return await topics.examine(
-            link.cluster, [topics.Spec(source.name, None, {}, {}), *side, link.fleet.spec]
-        )
+        specs = [topics.Spec(source.name, None, {}, {}), *side, link.fleet.spec]
+        # Only here: a worker runs on with a topic that is too small, as a refused copy loses nothing.
+        return await topics.examine(link.cluster, specs, await topics.copy_bytes(link.cluster, source.name))
 
     async def count(self, source: Source) -> int:
         link = self._link

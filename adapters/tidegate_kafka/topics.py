@@ -23,6 +23,8 @@ _CREATION_PATIENCE = 60.0
 _MIB = 1 << 20
 # Tidegate's own headers: two texts of 500 bytes, a topic name, and a dozen numbers.
 _HEADERS_BYTES = 4096
+_SIZE = "max.message.bytes"
+_LARGEST_SIZE = 2**31 - 1
 _PURPOSES = ("delay", "parked", "costly", "state")
 
 _KEEP = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
@@ -107,19 +109,36 @@ def without_side_topics(names: Collection[str]) -> list[str]:
     return sorted(name for name in existing if not is_side(name))
 
 
-async def examine(cluster: Cluster, specs: Sequence[Spec]) -> list[Destination]:
+async def copy_bytes(cluster: Cluster, source: str) -> int:
+    """The `max.message.bytes` that a copy of the source's largest record needs, or 0 if that is unknown."""
+    if not await cluster.refresh([source]):
+        return 0
+    try:
+        settings = (await _settings(cluster, [source]))[source]
+    except KafkaError as error:
+        if error.code != protocol.TOPIC_DENIED:
+            raise
+        return 0
+    return min(int(settings.get(_SIZE, 0)) + _HEADERS_BYTES, _LARGEST_SIZE)
+
+
+async def examine(cluster: Cluster, specs: Sequence[Spec], copy_bytes: int = 0) -> list[Destination]:
+    """With `copy_bytes`, a topic for copies must also take a record of that size."""
     present = await cluster.refresh([spec.name for spec in specs])
     settings = await _settings(
         cluster, [spec.name for spec in specs if spec.name in present and spec.required]
     )
     found = []
     for spec in specs:
+        actual = settings.get(spec.name, {})
+        if spec.required == _KEEP and int(actual.get(_SIZE, 0)) < copy_bytes:
+            spec = spec._replace(required={**_KEEP, _SIZE: str(copy_bytes)})
         if spec.name not in cluster.topics:
             if (code := cluster.errors.get(spec.name, 0)) != protocol.UNKNOWN_TOPIC:
                 check(code, f"Cannot use the topic {spec.name!r}")
             found.append(Destination(spec.name, "missing", _recipe(spec)))
             continue
-        actual = settings.get(spec.name, spec.required)
+        actual = actual or dict(spec.required)
         changes = [f"{name}={value}" for name, value in spec.required.items() if actual.get(name) != value]
         if len(cluster.topics[spec.name].leaders) < (spec.partitions or 0):
             changes.append(f"{spec.partitions} partitions")
@@ -163,11 +182,11 @@ async def _create(cluster: Cluster, specs: Sequence[Spec], source: str | None) -
         replicas = cluster.topic(source).replicas
         settings = (await _settings(cluster, [source]))[source]
         # Twice, because the producer's codec may have packed a record better than ours does.
-        largest = 2 * max(int(settings.get("max.message.bytes", 0)), _MIB) + _HEADERS_BYTES
+        largest = 2 * max(int(settings.get(_SIZE, 0)), _MIB) + _HEADERS_BYTES
         in_sync = min(
             int(settings.get("min.insync.replicas", 1)), cluster.options.replication_factor or replicas
         )
-        inherited = {"max.message.bytes": str(min(largest, 2**31 - 1)), "min.insync.replicas": str(in_sync)}
+        inherited = {_SIZE: str(min(largest, _LARGEST_SIZE)), "min.insync.replicas": str(in_sync)}
     replicas = cluster.options.replication_factor or replicas
     rows: list[tuple[object, ...]] = [
         (name, partitions or _BROKER_DEFAULT, replicas, [], list({**required, **tuning, **inherited}.items()))
@@ -181,7 +200,7 @@ async def _create(cluster: Cluster, specs: Sequence[Spec], source: str | None) -
 
 
 async def _settings(cluster: Cluster, names: Iterable[str]) -> dict[str, dict[str, str]]:
-    keys = [*_KEEP, "max.message.bytes", "min.insync.replicas"]
+    keys = [*_KEEP, _SIZE, "min.insync.replicas"]
     if not (resources := [(_TOPIC_RESOURCE, name, keys) for name in names]):
         return {}
 

@@ -71,9 +71,23 @@ async def test_a_side_topic_that_would_expire_messages_is_refused_at_the_start(r
     source = await rig.source()
     delay = await rig.source(name=side(rig, source, "delay"))
     broker = await rig.connect()
-    assert (delay, "unsafe", "retention.ms=-1, 5 partitions") in await broker.inspect(Source(source))
+    needs = "retention.ms=-1, max.message.bytes=1052684, 5 partitions"
+    assert (delay, "unsafe", needs) in await broker.inspect(Source(source))
     with pytest.raises(BrokerError, match=r"needs retention\.ms=-1, 5 partitions"):
         await rig.subscribe(broker, source)
+
+
+async def test_a_side_topic_too_small_for_the_sources_records_is_listed(rig):
+    source = await rig.source(config={"max.message.bytes": "5000000"})
+    parking = side(rig, source, "parked")
+    await rig.source(name=parking, config={"retention.ms": "-1", "max.message.bytes": "5000000"})
+    broker = await rig.connect()
+    needs = {name: needs for name, _, needs in await broker.inspect(Source(source))}
+    assert needs[side(rig, source, "delay")].endswith("max.message.bytes=5004096")
+
+    await rig.subscribe(broker, source)
+    amiss = [each for each in await broker.inspect(Source(source)) if each.status != "ok"]
+    assert amiss == [(parking, "unsafe", "max.message.bytes=5004096")]
 
 
 async def test_a_side_topic_that_turns_unsafe_takes_no_copies_until_it_is_mended(rig, monkeypatch):
