@@ -91,7 +91,7 @@ class KafkaAssignment:
         self._lanes.stop()
 
     async def end(self) -> None:
-        """Store what was settled, and that nothing is running any more."""
+        """Store what was settled, and that nothing is running any more. If cancelled, call it again."""
         self.stop_reading()
         self._ended = True
         self.renew()
@@ -108,10 +108,12 @@ class KafkaAssignment:
                 await self._member.commits.flush(progresses)
         except BrokerError as error:
             log.warning("The latest work on %r may be repeated. %s", self._source.name, error)
-        finally:
-            for checkpoint in self.checkpoints:
-                self._member.commits.remove(checkpoint)
-            self._report_state(None)
+
+    def release(self) -> None:
+        """Store nothing more."""
+        for checkpoint in self.checkpoints:
+            self._member.commits.remove(checkpoint)
+        self._report_state(None)
 
     def settle(self, message: Any) -> None:
         message._progress.settled.append(message._at)

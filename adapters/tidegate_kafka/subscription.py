@@ -89,7 +89,7 @@ class KafkaSubscription:
                         await assignment.end()
                         await self._trim(assignment)
         finally:
-            self._assignment = None
+            self._release()
             del member.group.seats[self._name]
             member.cluster.watched -= Counter(self._topology.names)
             member.group.review()
@@ -179,7 +179,12 @@ class KafkaSubscription:
             owned = assignment.share.term == self.member.group.term and assignment.lease > time.monotonic()
             await self._sink.revoke(self.member.cluster.options.drain_timeout if owned else 0)
         await assignment.end()
-        self._assignment = None
+        self._release()
+
+    def _release(self) -> None:
+        if self._assignment is not None:
+            self._assignment.release()
+            self._assignment = None
 
     async def _trim_often(self) -> None:
         await asyncio.sleep(TRIM_EVERY)

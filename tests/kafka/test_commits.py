@@ -57,3 +57,32 @@ async def test_a_commit_encodes_no_history_again(rig, monkeypatch):
     assert len(encoded) == 0
     await sink.broker.close()
     assert all(each.history.due for each in await (await start(rig, source)).received(MANY - 1))
+
+
+async def test_a_close_during_a_handover_keeps_the_last_commit(rig, monkeypatch):
+    source = await rig.source()
+    await rig.produce(source, numbered(2))
+    sink = await start(rig, source)
+    first, second = await sink.received(2)
+    cluster = sink.subscription.member.cluster
+    ask, in_flight, drained = cluster.ask_coordinator, asyncio.Event(), asyncio.Event()
+
+    async def ask_slowly(group, channel, *rest):
+        reply = await ask(group, channel, *rest)
+        if channel == "commit" and sink.revocations:
+            in_flight.set()
+            await asyncio.sleep(0.1)
+        return reply
+
+    async def drain(assignment):
+        assignment.settle(first)
+        await in_flight.wait()
+        assignment.settle(second)
+        drained.set()
+
+    monkeypatch.setattr(cluster, "ask_coordinator", ask_slowly)
+    sink.on_revoke = drain
+    sink.subscription._restart()
+    await drained.wait()
+    await sink.broker.close()
+    assert (await committed(rig, source)).offset == 2
