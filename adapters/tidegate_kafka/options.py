@@ -1,6 +1,7 @@
 """The URL and the options of the adapter, checked and merged."""
 
 import difflib
+import itertools
 import math
 import re
 import ssl
@@ -9,6 +10,7 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
+from aiokafka import conn
 from aiokafka.abc import AbstractTokenProvider
 from aiokafka.helpers import create_ssl_context
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
@@ -19,6 +21,8 @@ from tidegate.units import Duration, PositiveDuration
 Address = tuple[str, int]
 
 _DEFAULT_PORT = 9092
+# In 1973. Below it is every date that is written as one number, such as 20260101.
+_LEAST_SECONDS = 1e8
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")
 _SECONDS_IN_MS = {f"{name}_ms": name for name in ("session_timeout", "rebalance_timeout", "request_timeout")}
 _SECONDS_IN_MS |= {"heartbeat_interval_ms": "heartbeat_interval", "metadata_max_age_ms": "metadata_max_age"}
@@ -51,6 +55,10 @@ def _start(value: object) -> object:
             value = float(text) if re.fullmatch(r"[\d.]+", text) else datetime.fromisoformat(text.upper())
         except ValueError:
             value = None
+    if isinstance(value, int | float) and 0 < value < _LEAST_SECONDS:
+        raise ValueError(
+            "a number is seconds since 1970, and this one is too small. Write a date as 2026-01-01"
+        )
     if isinstance(value, datetime):
         value = value.timestamp()
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e11:
@@ -140,6 +148,8 @@ class Options(BaseModel):
             return f"{mechanism} needs a user and a password"
         if mechanism == "OAUTHBEARER" and self.sasl_oauth_token_provider is None:
             return "OAUTHBEARER needs sasl_oauth_token_provider"
+        if mechanism == "GSSAPI" and conn.gssapi is None:
+            return "GSSAPI needs the gssapi package. Install it with: pip install gssapi"
         if self._has_tls_options() and not protocol.endswith("SSL"):
             return "The ssl_ options need the security_protocol SSL or SASL_SSL"
         if self.heartbeat_interval > self.session_timeout / 3:
@@ -180,6 +190,12 @@ def _split(url: str) -> tuple[list[Address], dict[str, object]]:
     # A plus is a time zone's sign more often than a space.
     pairs = parse_qsl(query.replace("+", "%2B"), keep_blank_values=True)
     found: dict[str, object] = {name.strip().lower(): value.strip() for name, value in pairs}
+    names = [name.strip().lower() for name, _ in pairs]
+    after_password = itertools.dropwhile(lambda name: name != "sasl_plain_password", names)
+    if set(after_password).difference(Options.model_fields, _SECONDS_IN_MS):
+        raise ConfigError(
+            "The Kafka URL has an unknown option after sasl_plain_password. Percent-encode any & in it"
+        )
     if at:
         user, _, password = credentials.partition(":")
         found |= {"sasl_plain_username": unquote(user), "sasl_plain_password": unquote(password)}

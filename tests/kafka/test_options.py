@@ -57,6 +57,10 @@ def test_start_from_takes_words_and_times(given, meant):
         ("kafka://me@host?sasl_mechanism=plain", {}, "needs a user and a password"),
         ("kafka://host?sesion_timeout=5", {}, "Did you mean session_timeout"),
         ("kafka://host", {"enable_auto_commit": True}, "enable_auto_commit cannot be set"),
+        ("kafka://host?sasl_plain_password=top&secret99", {}, "Percent-encode any &"),
+        ("kafka://host?SASL_plain_password=top&secret=99&client_id=a", {}, "Percent-encode any &"),
+        ("kafka://host?start_from=20260101", {}, "Write a date as 2026-01-01"),
+        ("kafka://host", {"start_from": 20260101}, "Write a date as 2026-01-01"),
         ("kafka://host?acks=1", {}, "acks cannot be set"),
         ("kafka://host", {"start_from": "yesterday"}, "start_from is not valid"),
         ("kafka://host", {"session_timeout_ms": "soon"}, "session_timeout is not valid"),
@@ -70,6 +74,12 @@ def test_a_bad_setting_gets_one_error_with_no_secret(url, options, cause):
         Kafka(url, **options)
     assert "secret" not in str(raised.value)
     assert raised.value.__context__ is None or raised.value.__suppress_context__
+
+
+def test_gssapi_without_its_library_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("aiokafka.conn.gssapi", None)
+    with pytest.raises(ConfigError, match="pip install gssapi"):
+        Kafka("kafka://host?sasl_mechanism=GSSAPI")
 
 
 async def test_a_bad_group_or_certificate_is_refused_before_any_connection(tmp_path):
