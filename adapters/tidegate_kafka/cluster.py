@@ -71,6 +71,14 @@ class Cluster:
         """Refresh soon, because a request failed."""
         self._doubted.set()
 
+    def forget(self, name: str, *, watched: bool) -> None:
+        """One user has done with a topic, which it may have `watched`. What is known goes with the last."""
+        self.watched[name] -= watched
+        if self.watched[name] <= 0:
+            del self.watched[name]
+            self.topics.pop(name, None)
+            self.errors.pop(name, None)
+
     async def refresh(self, names: Collection[str] | None) -> list[str]:
         """Look up these topics, or all, without creating any. Returns those that exist."""
         reply = await self._metadata(names)

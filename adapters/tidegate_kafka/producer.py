@@ -16,14 +16,13 @@ from tidegate_kafka.cluster import Cluster
 from tidegate_kafka.options import Address
 from tidegate_kafka.protocol import UNKNOWN_TOPIC, KafkaError, Partition, by_topic
 from tidegate_kafka.records import Headers
-from tidegate_kafka.tasks import BACK_OFF, Tasks, persist
+from tidegate_kafka.targets import Targets
+from tidegate_kafka.tasks import BACK_OFF, Tasks
 
 # A reader decodes a whole batch at once, so keep it small. One record may exceed it.
 _BATCH_BYTES = 128 << 10
 _REQUEST_BYTES = 4 << 20
 _ALL_REPLICAS = -1
-# How long a topic that someone has just created may take to show.
-_NEW_TOPIC_PATIENCE = 0.5
 _CODECS = {
     None: DefaultRecordBatch.CODEC_NONE,
     "gzip": DefaultRecordBatch.CODEC_GZIP,
@@ -81,7 +80,7 @@ class Producer:
         self._loop = asyncio.get_running_loop()
         self._queues: dict[Partition, _Queue] = {}
         self._sending: set[Address] = set()
-        self._lookups: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._targets = Targets(cluster)
         self._scheduled = False
         self._closed = False
         self._keyless = random.getrandbits(31)
@@ -90,13 +89,9 @@ class Producer:
 
     async def publish(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
         """Choose the partition as Java's and aiokafka's producers do."""
-        deadline = self._loop.time() + _NEW_TOPIC_PATIENCE
-        # Callers leave the lock in the order in which they came.
-        async with self._lookups[topic]:
-            if topic not in self._cluster.watched or topic not in self._cluster.topics:
-                await persist(lambda: self._look_up(topic), deadline - self._loop.time())
+        size = await self._targets.size(topic)
         choice = self._keyless if key is None else murmur2(key) & 0x7FFFFFFF
-        partition = Partition(topic, choice % len(self._cluster.topic(topic).leaders))
+        partition = Partition(topic, choice % size)
         await self.write(partition, key, value, headers, self._cluster.options.compression_type)
 
     def write(
@@ -128,11 +123,6 @@ class Producer:
             queue.answer(len(queue.writes), BrokerError("The connection closed before Kafka confirmed"))
         self._queues.clear()
         await self._tasks.stop()
-
-    async def _look_up(self, topic: str) -> None:
-        await self._cluster.refresh([topic])
-        self._cluster.topic(topic)
-        self._cluster.watched[topic] += 1
 
     def _schedule(self) -> None:
         if not self._scheduled:

@@ -35,3 +35,19 @@ async def test_keyless_records_that_come_one_by_one_reach_every_partition(rig):
         await asyncio.sleep(0.001)
     for partition in 0, 1:
         assert await bounds(rig, source, partition) > before[partition]
+
+
+async def test_idle_targets_are_forgotten_unless_they_are_read(rig, monkeypatch):
+    idle, read, busy, missing = await rig.source(), await rig.source(), await rig.source(), rig.name()
+    broker = await rig.connect()
+    await rig.subscribe(broker, read)
+    for topic in idle, read:
+        await broker.publish(topic, b"body", None, [])
+    with pytest.raises(BrokerError, match="does not exist"):
+        await broker.publish(missing, b"body", None, [])
+
+    monkeypatch.setattr("tidegate_kafka.targets._IDLE", 0)
+    await broker.publish(busy, b"body", None, [])
+    cluster = broker._link.cluster
+    assert {idle, read, busy, missing} & {*cluster.watched, *cluster.topics, *cluster.errors} == {read, busy}
+    await broker.publish(idle, b"again", None, [])
