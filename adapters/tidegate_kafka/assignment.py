@@ -95,12 +95,7 @@ class KafkaAssignment:
         self.stop_reading()
         self._ended = True
         self.renew()
-        topics = self._member.cluster.topics
-        progresses = [
-            progress
-            for progress in (checkpoint.progress for checkpoint in self.checkpoints)
-            if (topic := topics.get(progress.partition.topic)) and topic.id == progress.topic_id
-        ]
+        progresses = [checkpoint.progress for checkpoint in self.current_checkpoints()]
         try:
             if progresses and self.share.term == self._member.group.term:
                 for progress in progresses:
@@ -108,6 +103,15 @@ class KafkaAssignment:
                 await self._member.commits.flush(progresses)
         except BrokerError as error:
             log.warning("The latest work on %r may be repeated. %s", self._source.name, error)
+
+    def current_checkpoints(self) -> list[Checkpoint]:
+        """Without those whose topic was deleted or recreated."""
+        topic_id = self._member.cluster.topic_id
+        return [
+            each
+            for each in self.checkpoints
+            if topic_id(each.progress.partition.topic) == each.progress.topic_id
+        ]
 
     def release(self) -> None:
         """Store nothing more."""

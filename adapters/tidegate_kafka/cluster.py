@@ -111,6 +111,11 @@ class Cluster:
             raise KafkaError(code, f"Cannot use the topic {name!r}", cause)
         return self.topics[name]
 
+    def topic_id(self, name: str) -> str | None:
+        """It changes when the topic is recreated, and is `None` while it is missing."""
+        topic = self.topics.get(name)
+        return None if topic is None else topic.id
+
     def partitions(self, name: str) -> list[Partition]:
         return [Partition(name, number) for number in sorted(self.topic(name).leaders)]
 

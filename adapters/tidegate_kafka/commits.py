@@ -15,7 +15,7 @@ from tidegate_kafka.group import Group
 from tidegate_kafka.producer import Producer
 from tidegate_kafka.progress import Progress
 from tidegate_kafka.protocol import KafkaError, Partition, by_topic
-from tidegate_kafka.records import UnreadableError, batches, read
+from tidegate_kafka.records import UnreadableError, all_records, read
 from tidegate_kafka.state import Pointer, State
 from tidegate_kafka.tasks import BACK_OFF, Tasks, persist, wait
 
@@ -139,7 +139,7 @@ class Commits:
     async def _follow(self, pointer: Pointer, snapshots: Partition) -> bytes | None:
         try:
             chunk = await read(self._cluster, snapshots, pointer.offset, size=1)
-            records = [record for records, _ in batches(snapshots, chunk) for record in records]
+            records = all_records(snapshots, chunk)
         except UnreadableError:
             return None
         except KafkaError as error:

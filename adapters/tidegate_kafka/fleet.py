@@ -14,7 +14,7 @@ from tidegate_kafka.cluster import Cluster
 from tidegate_kafka.connections import Channel
 from tidegate_kafka.producer import Producer
 from tidegate_kafka.protocol import KafkaError, Partition
-from tidegate_kafka.records import Record, UnreadableError, batches, read
+from tidegate_kafka.records import Record, UnreadableError, all_records, read
 from tidegate_kafka.tasks import log
 
 _KEPT = b"1/kept/"
@@ -54,11 +54,12 @@ class Fleet:
         position = 0
         while not self._cluster.closed:
             try:
-                if topic_id != (topic_id := await self.ensure()):
-                    position = 0
+                current = await self.ensure()
+                if current != topic_id:
+                    topic_id, position = current, 0
                 wait = _POLL if kept is None else 0
                 chunk = await read(self._cluster, self._partition, position, wait=wait, channel=channel)
-                records = [record for records, _ in batches(self._partition, chunk) for record in records]
+                records = all_records(self._partition, chunk)
             except UnreadableError as error:
                 log.warning("Passing a damaged broadcast in %r", self.spec.name)
                 position = error.stop
@@ -86,7 +87,7 @@ class Fleet:
     async def ensure(self) -> str:
         cluster, name = self._cluster, self.spec.name
         async with self._lock:
-            if name not in cluster.topics or cluster.topics[name].id != self._checked:
+            if self._checked is None or cluster.topic_id(name) != self._checked:
                 await topics.ensure(cluster, [self.spec])
                 self._checked = cluster.topic(name).id
                 cluster.watched[name] = 1

@@ -103,7 +103,7 @@ class Intake:
         cluster, partition, offset = self._member.cluster, reader.partition, reader.next
         try:
             await cluster.refresh([partition.topic])
-            if cluster.topic(partition.topic).id != reader.progress.topic_id:
+            if cluster.topic_id(partition.topic) != reader.progress.topic_id:
                 return
             start = (await cluster.offsets([partition], EARLIEST))[partition]
             end = (await cluster.offsets([partition], LATEST, READ_UNCOMMITTED))[partition]

@@ -122,7 +122,7 @@ class KafkaParking:
     async def _tidy(self) -> None:
         cluster, partition = self._cluster, self._partition
         await cluster.refresh([partition.topic])
-        if cluster.topic(partition.topic).id != self._topic_id:
+        if cluster.topic_id(partition.topic) != self._topic_id:
             return
         start = (await cluster.offsets([partition], EARLIEST))[partition]
         run = zip(itertools.count(start), self._resolved.iter_equal_or_larger(start))

@@ -46,11 +46,6 @@ class Progress:
             existing = (offset for offset in state.front if offset < end)
             self._suspects = self._first(self._unfinished, end) | BitMap64(existing)
 
-    @property
-    def offset(self) -> int:
-        """The lowest unfinished offset, as of the last `fold`."""
-        return self._unfinished.min() if self._unfinished else self.frontier
-
     def pending(self, records: list[Record]) -> list[Record]:
         """Leave out what an earlier owner finished."""
         if not records or records[0].offset >= self.frontier:
@@ -132,9 +127,10 @@ class Progress:
         front = BitMap64()
         if self.aside and self.in_use:
             front = self._first(self._unfinished - self.aside, self.frontier + SUSPECTS)
-        self._suspects.remove_range(0, self.offset)
         self.histories.keep_only(self._unfinished)
-        return State(self.topic_id, self.frontier, self._unfinished, self.histories, self.in_use, front)
+        state = State(self.topic_id, self.frontier, self._unfinished, self.histories, self.in_use, front)
+        self._suspects.remove_range(0, state.offset)
+        return state
 
     def _first(self, offsets: BitMap64, end: int) -> BitMap64:
         """The first `SUSPECTS` of these, and then of the unread offsets below `end`."""

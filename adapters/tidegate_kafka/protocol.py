@@ -33,7 +33,6 @@ FENCED_INSTANCE = 82
 NETWORK = 13
 
 READ_UNCOMMITTED = 0
-READ_COMMITTED = 1
 
 # Codes that are newer than aiokafka's table, which also takes some passing faults for lasting ones.
 _NAMES = {

@@ -118,6 +118,10 @@ def batches(partition: Partition, chunk: Chunk) -> Iterator[tuple[list[Record], 
             raise UnreadableError(partition, stop, after, failure)
 
 
+def all_records(partition: Partition, chunk: Chunk) -> list[Record]:
+    return [record for records, _ in batches(partition, chunk) for record in records]
+
+
 class BadChecksum(Exception):
     pass
 

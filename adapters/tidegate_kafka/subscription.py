@@ -193,15 +193,12 @@ class KafkaSubscription:
 
     async def _trim(self, assignment: KafkaAssignment) -> None:
         """Delete the copies below the committed offsets. Side topics never expire by themselves."""
-        known = self.member.cluster.topics
-        due = {
-            (partition, topic.id): checkpoint.offset
-            for checkpoint in assignment.checkpoints
-            if (partition := checkpoint.progress.partition).topic != self._name
-            and (topic := known.get(partition.topic))
-            and topic.id == checkpoint.progress.topic_id
-            and checkpoint.offset > self._trimmed.get((partition, topic.id), 0)
+        offsets = {
+            (each.progress.partition, each.progress.topic_id): each.offset
+            for each in assignment.current_checkpoints()
+            if each.progress.partition.topic != self._name
         }
+        due = {key: offset for key, offset in offsets.items() if offset > self._trimmed.get(key, 0)}
         try:
             await topics.trim(self.member.cluster, {partition: at for (partition, _), at in due.items()})
         except KafkaError as error:

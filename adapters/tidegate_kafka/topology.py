@@ -60,14 +60,14 @@ class Topology:
 
     async def check_copy(self, topic: str) -> None:
         """Raise rather than write to a topic that was recreated, or may lose the copy."""
-        if self._checked.get(topic) != self._id(topic) or (self.fault and self.wait() <= 0):
+        if self._checked.get(topic) != self._cluster.topic_id(topic) or (self.fault and self.wait() <= 0):
             await self.check()
         if topic in self._unsafe:
             raise BrokerError(self.fault)
 
     def partitions(self, numbers: frozenset[int]) -> dict[Partition, str]:
         """What the owner of these partitions of the source reads, with the ids of the topics."""
-        if not self.prepared or self._id(self.source.name) is None:
+        if not self.prepared or self._cluster.topic_id(self.source.name) is None:
             return {}
         found = [Partition(self.source.name, number) for number in sorted(numbers)]
         if 0 in numbers:
@@ -85,7 +85,7 @@ class Topology:
         if partition.topic != self.source.name:
             return 0, NO_STOP
         default = 0, 0 if self.source.replay else NO_STOP
-        if self._ranges is None or self._ranges.topic_id != self._id(partition.topic):
+        if self._ranges is None or self._ranges.topic_id != self._cluster.topic_id(partition.topic):
             return default
         return self._ranges.offsets.get(partition.number, default)
 
@@ -118,9 +118,5 @@ class Topology:
             )
         self.prepared = True
 
-    def _id(self, name: str) -> str | None:
-        topic = self._cluster.topics.get(name)
-        return None if topic is None else topic.id
-
     def _ids(self) -> dict[str, str | None]:
-        return {name: self._id(name) for name in self.names}
+        return {name: self._cluster.topic_id(name) for name in self.names}
