@@ -15,9 +15,8 @@ from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.histories import Histories
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.message import RabbitMessage
-from tidegate_rabbitmq.publisher import Unroutable
 from tidegate_rabbitmq.state import State
-from tidegate_rabbitmq.topology import Queue, Topology, ensure
+from tidegate_rabbitmq.topology import Queue, Topology, send
 
 log = logging.getLogger("tidegate.rabbitmq")
 
@@ -104,11 +103,7 @@ class Epoch:
         return message.deliveries >= self.link.options.delivery_limit // 2
 
     async def copy(self, queue: Queue, copies: Sequence[Outgoing]) -> None:
-        try:
-            await self.link.send(queue.name, copies)
-        except Unroutable:
-            await ensure(self.link, queue)
-            await self.link.send(queue.name, copies)
+        await send(self.link, queue, copies)
 
     async def insist(self, attempt: Callable[[], Awaitable[object]]) -> None:
         """Repeat until the broker accepts, and report it meanwhile."""

@@ -8,9 +8,8 @@ from collections.abc import AsyncIterator
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.connector import Connector
 from tidegate_rabbitmq.link import Link
-from tidegate_rabbitmq.publisher import Unroutable
 from tidegate_rabbitmq.tail import Record, Tail, encode
-from tidegate_rabbitmq.topology import ensure, fleet_queues
+from tidegate_rabbitmq.topology import ensure, fleet_queues, send
 
 Broadcast = tuple[str, bytes | None]
 
@@ -34,11 +33,7 @@ async def broadcast(connector: Connector, key: str, value: bytes | None, keep: b
     record = [encode(to_record(key, value, keep))]
     # Kept first: a listener that starts between the two then hears it twice, rather than never.
     for queue in (kept, everything) if keep else (everything,):
-        try:
-            await link.send(queue.name, record)
-        except Unroutable:
-            await ensure(link, queue)
-            await link.send(queue.name, record)
+        await send(link, queue, record)
 
 
 async def listen(connector: Connector) -> AsyncIterator[Broadcast]:

@@ -18,7 +18,7 @@ from tidegate_rabbitmq.copies import PARKED_AT, unwrap, wrap
 from tidegate_rabbitmq.feed import MAX_PREFETCH
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.message import RabbitMessage
-from tidegate_rabbitmq.topology import Topology, ensure
+from tidegate_rabbitmq.topology import Topology, send
 
 # An ack costs the broker a walk through the channel's held messages, so no channel holds many more.
 _PER_CHANNEL = 2000
@@ -67,9 +67,7 @@ class RabbitParking:
         self._check()
         copies = [wrap(each.message, None) for each in parked if isinstance(each.message, RabbitMessage)]
         if copies:
-            if await self._link.depth(self._topology.retry.name) is None:
-                await ensure(self._link, self._topology.retry)
-            await self._link.send(self._topology.retry.name, copies)
+            await send(self._link, self._topology.retry, copies)
         await self.purge(parked)
 
     async def purge(self, parked: Sequence[Parked]) -> None:

@@ -48,6 +48,7 @@ class RabbitSubscription:
         try:
             if self._source.replay:
                 await check_replay(link, self._source, self._source.replay)
+            await self._find_source(link)
             await self._prepare(link)
         except BrokerError:
             if not link.lost.done():
@@ -99,23 +100,25 @@ class RabbitSubscription:
             await asyncio.wait([link.lost], timeout=self._pause)
             self._pause = min(self._pause * 2, _LONGEST_PAUSE)
 
+    async def _find_source(self, link: Link) -> bool:
+        """Whether it exists, after creating it if that was asked for."""
+        if await link.depth(self._topology.source.name) is not None:
+            return True
+        if self._source.create:
+            await ensure(link, self._topology.source)
+        return self._source.create
+
     async def _prepare(self, link: Link) -> bool:
         if self._may_declare is None:
-            topology = self._topology
-            if self._source.create and await link.depth(topology.source.name) is None:
-                await ensure(link, topology.source)
-            self._may_declare = await ensure(link, *topology.sides)
+            self._may_declare = await ensure(link, *self._topology.sides)
             await ensure(link, *fleet_queues(self._connector.group))
         return self._may_declare
 
     async def _attempt(self, link: Link) -> None:
         topology = self._topology
         may_declare = await self._prepare(link)
-        if await link.depth(topology.source.name) is None:
-            if self._source.create:
-                await ensure(link, topology.source)
-            else:
-                self._report(Reason.MISSING_SOURCE, f"There is no queue {topology.source.name!r}")
+        if not await self._find_source(link):
+            self._report(Reason.MISSING_SOURCE, f"There is no queue {topology.source.name!r}")
             return
         lock = Lock(link, topology.lock.name) if topology.exclusive else None
         if lock:

@@ -2,13 +2,15 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from tidegate.broker import DELAY_TIERS, Destination, Source, side_name
 from tidegate.errors import BrokerError, ConfigError
 from tidegate_rabbitmq.channel import ACCESS_REFUSED, PRECONDITION_FAILED, Refused
+from tidegate_rabbitmq.copies import Outgoing
 from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.publisher import Unroutable
 
 Kind = Literal["classic", "quorum", "stream"]
 
@@ -97,37 +99,48 @@ async def ensure(link: Link, *queues: Queue) -> bool:
     return all(outcomes)
 
 
-async def _ensure(link: Link, queue: Queue) -> bool:
+async def send(link: Link, queue: Queue, messages: Sequence[Outgoing]) -> None:
+    """Returns once they are confirmed. Declares the queue if it is missing."""
     try:
-        await link.declare(*queue)
-    except Refused as error:
-        if error.code == PRECONDITION_FAILED:
-            raise BrokerError(f"The queue {queue.name!r} must be {queue.needs}. {error}") from None
-        if error.code != ACCESS_REFUSED:
-            raise
-        if await link.depth(queue.name) is None:
-            raise BrokerError(
-                f"The queue {queue.name!r} does not exist, and the RabbitMQ user may not declare it. "
-                "`tidegate check` lists the queues to create"
-            ) from None
-        return False
-    return True
+        await link.send(queue.name, messages)
+    except Unroutable:
+        await ensure(link, queue)
+        await link.send(queue.name, messages)
 
 
 async def inspect(link: Link, queues: Iterable[Queue]) -> list[Destination]:
-    async def look(queue: Queue) -> Destination:
-        if await link.depth(queue.name) is None:
-            return Destination(queue.name, "missing", queue.needs)
-        try:
-            await link.declare(*queue)
-        except Refused as error:
-            if error.code == PRECONDITION_FAILED:
-                return Destination(queue.name, "unsafe", f"{queue.needs}. {error}")
-            if error.code != ACCESS_REFUSED:
-                raise
-        return Destination(queue.name, "ok", queue.needs)
+    return await asyncio.gather(*(_inspect(link, queue) for queue in queues))
 
-    return await asyncio.gather(*map(look, queues))
+
+async def _declare(link: Link, queue: Queue) -> Refused | None:
+    """The refusal, if the queue has other arguments or the user may not declare it."""
+    try:
+        await link.declare(*queue)
+    except Refused as error:
+        if error.code not in {PRECONDITION_FAILED, ACCESS_REFUSED}:
+            raise
+        return error
+    return None
+
+
+async def _ensure(link: Link, queue: Queue) -> bool:
+    refusal = await _declare(link, queue)
+    if refusal and refusal.code == PRECONDITION_FAILED:
+        raise BrokerError(f"The queue {queue.name!r} must be {queue.needs}. {refusal}")
+    if refusal and await link.depth(queue.name) is None:
+        raise BrokerError(
+            f"The queue {queue.name!r} does not exist, and the RabbitMQ user may not declare it. "
+            "`tidegate check` lists the queues to create"
+        )
+    return refusal is None
+
+
+async def _inspect(link: Link, queue: Queue) -> Destination:
+    if await link.depth(queue.name) is None:
+        return Destination(queue.name, "missing", queue.needs)
+    if (refusal := await _declare(link, queue)) and refusal.code == PRECONDITION_FAILED:
+        return Destination(queue.name, "unsafe", f"{queue.needs}. {refusal}")
+    return Destination(queue.name, "ok", queue.needs)
 
 
 async def kind_of(link: Link, queue: str) -> Kind:
