@@ -57,7 +57,7 @@ class RabbitAssignment:
         if intake.front:
             intake.front.on_acks = intake.advance
         await self._lanes.load(may_declare=may_declare)
-        again = [message for feed in epoch.feeds for message in feed.waiting if message.redelivered]
+        again = [message for feed in epoch.feeds for message in feed.stock.waiting if message.redelivered]
         await epoch.histories.explain(again, can_write=not epoch.link.blocked)
 
     def begin(self) -> None:

@@ -86,14 +86,14 @@ class Epoch:
         """A `Feed.on_arrival` that passes messages on in order, once redeliveries have their history."""
 
         def arrived(feed: Feed, messages: list[RabbitMessage]) -> None:
-            if feed.screening:
-                feed.screening += messages
+            if feed.stock.screening:
+                feed.stock.screen(messages)
             elif any(message.redelivered for message in messages):
-                feed.screening += messages
+                feed.stock.screen(messages)
                 self.spawn(self._look_up(feed, ready))
             else:
                 ready(feed, messages)
-            if feed.waiting or feed.screening:
+            if feed.stock.pending:
                 self._bound(feed, len(messages[-1].body) if messages else 0)
 
         return arrived
@@ -151,13 +151,13 @@ class Epoch:
 
     async def _look_up(self, feed: Feed, ready: Ready) -> None:
         topology = self.topology
-        while messages := list(feed.screening):
+        while messages := list(feed.stock.screening):
             again = [message for message in messages if message.redelivered]
             if again and not (topology.exclusive or self.link.blocked):
                 # Another worker may have written about them a moment ago.
                 await self.state.tail.catch_up()
             await self.histories.explain(again, can_write=not self.link.blocked)
-            del feed.screening[: len(messages)]
+            feed.stock.screened(len(messages))
             if feed.queue == topology.source.name and not topology.ordered and any(map(self.at_risk, again)):
                 self.spawn(self._rescue([message for message in messages if self.at_risk(message)]))
                 messages = [message for message in messages if not self.at_risk(message)]
@@ -175,9 +175,11 @@ class Epoch:
         When that is too much, the rest is dropped unread, and comes again in the next epoch.
         """
         allowed = self.most_room + _SLACK_BYTES
-        count = len(feed.waiting) + len(feed.screening)
+        count = feed.stock.pending
         if count > 1 and count * max(feed.size, latest) > allowed:
-            sizes = [len(message.body) for some in (feed.waiting, feed.screening) for message in some]
+            sizes = [
+                len(message.body) for some in (feed.stock.waiting, feed.stock.screening) for message in some
+            ]
             if sum(sizes) > allowed + max(sizes):
                 log.warning("Messages in %r outgrew their prefetch, so it starts again", feed.queue)
                 feed.channel.receive(ignore)

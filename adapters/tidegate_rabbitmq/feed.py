@@ -13,6 +13,7 @@ from tidegate_rabbitmq.channel import Channel, ignore
 from tidegate_rabbitmq.copies import unwrap
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.properties import find_number
+from tidegate_rabbitmq.stock import Stock
 
 MAX_PREFETCH = 0xFFFF
 # Acks wait this long for company, unless a quarter of the window is waiting.
@@ -42,12 +43,7 @@ class Feed:
         self.queue = queue
         self.unacked: dict[int, RabbitMessage] = {}
         """By tag, oldest first: all that arrived and was not released."""
-        self.waiting: deque[RabbitMessage] = deque()
-        """Those of `unacked` that are ready for the sink."""
-        self.screening: list[RabbitMessage] = []
-        """Those of `unacked` whose history is being looked up."""
-        self.shelved = 0
-        """How many of `unacked` are kept from the sink elsewhere, and take none of its room."""
+        self.stock = Stock()
         self.size = 0.0
         """The mean bytes of recent messages, or 0 before the first."""
         self.arrivals = 0
@@ -77,7 +73,7 @@ class Feed:
     @property
     def held(self) -> int:
         """How many the sink has, or gave up and are still being copied."""
-        return len(self.unacked) - len(self.waiting) - len(self.screening) - self.shelved
+        return len(self.unacked) - self.stock.pending - self.stock.shelved
 
     def aim(self, window: int, limit: int) -> None:
         """Move towards a prefetch of `window`, but open no consumer while `limit` messages are held."""
@@ -147,8 +143,7 @@ class Feed:
         self._unschedule()
         self._window = 0
         self.unacked.clear()
-        self.waiting.clear()
-        self.screening.clear()
+        self.stock.clear()
         self.channel.close()
 
     def _on_messages(self, messages: list[RabbitMessage]) -> None:
@@ -226,7 +221,7 @@ class Feed:
         return bool(self.prefetch) and not self._window and not self._ordered
 
     def _below_limit(self) -> bool:
-        return len(self.unacked) - self.shelved < self._limit
+        return len(self.unacked) - self.stock.shelved < self._limit
 
     def _fill_time(self) -> float:
         return _ORDERED_FILL_TIME if self._ordered else _FILL_TIME

@@ -7,6 +7,7 @@ from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.replay import Progress
+from tidegate_rabbitmq.stock import take
 
 FIRST_WINDOW = 16
 """Until a message has shown how large they are."""
@@ -33,11 +34,11 @@ class Intake:
 
     @property
     def waiting(self) -> int:
-        return len(self.strays) + sum(len(feed.waiting) + len(feed.screening) for feed in self._feeds())
+        return len(self.strays) + sum(feed.stock.pending for feed in self._feeds())
 
     @property
     def costly_waiting(self) -> int:
-        return len(self._costly.waiting) + len(self._costly.screening) if self._costly else 0
+        return self._costly.stock.pending if self._costly else 0
 
     def replay(self, progress: Progress) -> None:
         self.progress = progress
@@ -69,16 +70,16 @@ class Intake:
         self.advance()
         if self._room():
             for feed in self.source, self.retry:
-                if not feed.waiting and not feed.screening:
+                if not feed.stock.pending:
                     feed.top_up()
-        if self._costly and self._costly_wanted and not self._costly.waiting:
+        if self._costly and self._costly_wanted and not self._costly.stock.waiting:
             self._costly.top_up()
 
     def _feeds(self) -> tuple[Feed, ...]:
         return (self.retry, self.front, self.source) if self.front else (self.retry, self.source)
 
     def _ready(self, feed: Feed, messages: list[RabbitMessage]) -> None:
-        feed.waiting.extend(messages)
+        feed.stock.add(messages)
         self.advance()
 
     def _room(self) -> int:
@@ -88,32 +89,26 @@ class Intake:
         return max(min(self._epoch.sink.room(), self.read_ahead - held), 0)
 
     def _deliver(self) -> None:
-        if self._costly and self._costly_wanted and self._costly.waiting:
-            batch = self._take(self._costly.waiting, self._costly_wanted)
+        if self._costly and self._costly_wanted and self._costly.stock.waiting:
+            batch = self._costly.stock.take(*self._space(self._costly_wanted))
             self._costly_wanted -= len(batch)
             self._hand_over(batch)
         if self.strays:
-            batch = self._take(self.strays, self.read_ahead)
+            batch = take(self.strays, *self._space(self.read_ahead))
             for message in batch:
-                message.feed.shelved -= 1
+                message.feed.stock.unshelve()
             self._hand_over(batch)
         for feed in self._feeds():
             # The sink may set a batch aside at once, and so have room again.
-            while feed.waiting and (batch := self._take(feed.waiting, self._room())):
+            while feed.stock.waiting and (batch := feed.stock.take(*self._space(self._room()))):
                 self._hand_over(batch)
-            if feed.waiting:
+            if feed.stock.waiting:
                 break
 
-    def _take(self, waiting: deque[RabbitMessage], most: int) -> list[RabbitMessage]:
+    def _space(self, most: int) -> tuple[int, int]:
+        """The messages and the bytes that the sink takes now."""
         sink = self._epoch.sink
-        count = min(most, len(waiting), sink.room()) if self._epoch.delivering else 0
-        batch, room = [], sink.room_bytes()
-        for _ in range(count):
-            if room <= 0:
-                break
-            batch.append(message := waiting.popleft())
-            room -= len(message.body)
-        return batch
+        return min(most, sink.room()) if self._epoch.delivering else 0, sink.room_bytes()
 
     def _hand_over(self, batch: list[RabbitMessage]) -> None:
         if batch:
@@ -122,7 +117,7 @@ class Intake:
     def _steer(self) -> None:
         room = max(self._epoch.sink.room_bytes(), 0)
         behind_front = (
-            self.front is not None and len(self.front.unacked) - self.front.shelved >= self.read_ahead
+            self.front is not None and len(self.front.unacked) - self.front.stock.shelved >= self.read_ahead
         )
         stopped = behind_front or (self.progress is not None and not self.progress.unread)
         self._aim(self.source, 0 if stopped else self.read_ahead, room)

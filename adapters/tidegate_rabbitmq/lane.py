@@ -59,7 +59,7 @@ class Lane:
 
     @property
     def count(self) -> int:
-        return self.stored + len(self.front) + (len(self.feed.waiting) if self.feed else 0)
+        return self.stored + len(self.front) + (len(self.feed.stock.waiting) if self.feed else 0)
 
     @property
     def free(self) -> bool:
@@ -116,8 +116,8 @@ class Lane:
         self.exists |= depth is not None
         if not self._epoch.topology.ordered:
             if ready or before == self._activity:
-                self.stored = ready + len(self._outbox) + (len(self.feed.screening) if self.feed else 0)
-        elif before == self._activity and not self.writing and not (self.feed and self.feed.screening):
+                self.stored = ready + len(self._outbox) + (len(self.feed.stock.screening) if self.feed else 0)
+        elif before == self._activity and not self.writing and not (self.feed and self.feed.stock.screening):
             if ready:
                 self.stored = self.stored or ready
             elif self._empty_at == before:
@@ -126,7 +126,7 @@ class Lane:
         self._changed(self)
 
     def _ready(self, feed: Feed, messages: list[RabbitMessage]) -> None:
-        feed.waiting.extend(messages)
+        feed.stock.add(messages)
         self._activity += 1
         if self._last_copy and any(message.mark == self._last_copy for message in messages):
             self._last_copy = None

@@ -70,7 +70,7 @@ class Lanes:
         if any(ahead for _, ahead in records.values()):
             # Of messages that are alike, those in the front queue came before those in the source.
             for feed in sorted(feeds, key=lambda feed: feed is self._intake.source):
-                for message in feed.waiting:
+                for message in feed.stock.waiting:
                     found[message.fingerprint()].append(message)
         for lane, (name, marks) in records.items():
             if name is not None and name == lane.name:
@@ -80,10 +80,7 @@ class Lanes:
                 lane.put_back(ahead)
         shelved = {message for lane in self._pool for message in lane.front}
         for feed in feeds:
-            rest = [message for message in feed.waiting if message not in shelved]
-            feed.shelved += len(feed.waiting) - len(rest)
-            feed.waiting.clear()
-            feed.waiting.extend(rest)
+            feed.stock.shelve_waiting(shelved)
         for lane in self._pool:
             self._sort_out(lane)
             self._changed(lane)
@@ -101,7 +98,7 @@ class Lanes:
         for message in messages:
             feed = message.feed
             if (feed is lane.feed and message.lane == name) or message in lane.ahead:
-                feed.shelved += 1
+                feed.stock.shelve()
                 back.append(message)
             elif not feed.channel.error:
                 later.append(message)
@@ -120,7 +117,7 @@ class Lanes:
         self._ticks += 1
         for lane in list(self._pool):
             lane.forget_settled()
-            if lane.feed and lane.wanted and not lane.feed.waiting:
+            if lane.feed and lane.wanted and not lane.feed.stock.waiting:
                 lane.feed.top_up()
             if lane.count:
                 self._watched[lane] = self._ticks + _IDLE_TICKS
@@ -205,26 +202,28 @@ class Lanes:
 
     def _sort_out(self, lane: Lane) -> None:
         """Hand on what does not belong to the lane. A queue whose record is lost is named by its messages."""
-        if not (feed := lane.feed) or not feed.waiting:
+        if not (feed := lane.feed) or not feed.stock.waiting:
             return
-        if lane.name is None and feed.waiting[0].lane not in self._named:
-            self._rename(lane, feed.waiting[0].lane)
-        while feed.waiting and (lane.name is None or feed.waiting[0].lane != lane.name):
-            feed.shelved += 1
-            self._intake.strays.append(feed.waiting.popleft())
+        if lane.name is None and feed.stock.waiting[0].lane not in self._named:
+            self._rename(lane, feed.stock.waiting[0].lane)
+        while feed.stock.waiting and (lane.name is None or feed.stock.waiting[0].lane != lane.name):
+            feed.stock.shelve()
+            self._intake.strays.append(feed.stock.pop())
             self._intake.advance_soon()
         self._publish(lane)
 
     def _deliver(self, lane: Lane) -> None:
         batch = list(itertools.islice(lane.front, lane.wanted))
         for message in batch:
-            message.feed.shelved -= 1
+            message.feed.stock.unshelve()
             for each in self._pool:
-                if each.front.pop(message, lane) is None and each is not lane:
-                    self._publish(each)
-        waiting = lane.feed.waiting if lane.feed else None
-        while waiting and len(batch) < lane.wanted and waiting[0].lane == lane.name:
-            batch.append(waiting.popleft())
+                if message in each.front:
+                    del each.front[message]
+                    if each is not lane:
+                        self._publish(each)
+        stock = lane.feed.stock if lane.feed else None
+        while stock and stock.waiting and len(batch) < lane.wanted and stock.waiting[0].lane == lane.name:
+            batch.append(stock.pop())
         if batch:
             lane.wanted -= len(batch)
             self._changed(lane)

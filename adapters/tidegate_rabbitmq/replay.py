@@ -107,7 +107,7 @@ class Progress(ABC):
             self._saved = record
 
     def _shelve(self, messages: list[RabbitMessage]) -> None:
-        self._feed.shelved += len(messages)
+        self._feed.stock.shelve(len(messages))
 
 
 class _QueueProgress(Progress):

@@ -26,7 +26,7 @@ _RELEASE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
 
 
 async def take_returned(epoch: Epoch, feed: Feed, kind: Kind, *, everything: bool = False) -> None:
-    """Put what earlier owners held, and maybe a few more, into `feed.waiting` in its first order."""
+    """Put what earlier owners held, and maybe a few more, into `feed.stock.waiting` in its first order."""
     taken: list[RabbitMessage] = []
     arrived, feed.on_arrival = feed.on_arrival, lambda _, messages: taken.extend(messages)
     budget, step = _MAX_BYTES, 1
@@ -42,7 +42,7 @@ async def take_returned(epoch: Epoch, feed: Feed, kind: Kind, *, everything: boo
     feed.on_arrival = arrived
     if kind == "quorum":
         taken.sort(key=lambda message: -message.deliveries)
-    feed.waiting.extend(taken)
+    feed.stock.add(taken)
 
 
 async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> None:
@@ -59,8 +59,8 @@ async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> None:
     if kind == "quorum" or any(read_record(value)[1] for value in epoch.state.values.values()):
         await take_returned(epoch, source, kind)
     at_risk = []
-    while kind == "quorum" and source.waiting and epoch.at_risk(source.waiting[0]):
-        at_risk.append(source.waiting.popleft())
+    while kind == "quorum" and source.stock.waiting and epoch.at_risk(source.stock.waiting[0]):
+        at_risk.append(source.stock.pop())
     if at_risk:
         copies = [wrap(message, None, mark=message.fingerprint()) for message in at_risk]
         await epoch.insist(lambda: epoch.copy(epoch.topology.front, copies))
@@ -89,6 +89,6 @@ async def take_front(epoch: Epoch) -> Feed | None:
         return None
     front = epoch.open(epoch.topology.front.name, ordered=True)
     await take_returned(epoch, front, "quorum", everything=True)
-    for message in front.waiting:
+    for message in front.stock.waiting:
         message.redelivered = True
     return front
