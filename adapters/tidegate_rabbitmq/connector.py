@@ -42,11 +42,23 @@ class Connector:
     async def _reconnect(self, options: Options) -> None:
         while True:
             log.warning("%s. Reconnecting", await asyncio.shield(self.link.lost))
-            async for attempt in AsyncRetrying(wait=_BACK_OFF, retry=retry_if_exception_type(BrokerError)):
-                with attempt:
-                    self.link = await Link(options).open(self.group)
+            self.link = await self._open(options)
             log.info("Connected to RabbitMQ at %s again", options.address)
             await self._notify()
+
+    async def _open(self, options: Options) -> Link:
+        causes: set[str] = set()
+
+        async def attempt() -> Link:
+            try:
+                return await Link(options).open(self.group)
+            except BrokerError as error:
+                if str(error) not in causes:
+                    causes.add(str(error))
+                    log.warning("%s. Still trying", error)
+                raise
+
+        return await AsyncRetrying(wait=_BACK_OFF, retry=retry_if_exception_type(BrokerError))(attempt)
 
     async def _notify(self) -> None:
         async with self._changed:
