@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 
 from tidegate.broker import Sink, Source
@@ -20,6 +21,9 @@ log = logging.getLogger("tidegate.rabbitmq")
 
 # Between looks for a missing queue, and between failed epochs.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+# An epoch that fails after it began has charged a delivery to all that it held, so these pauses grow longer.
+# One that lasted this long starts them afresh.
+_LONGEST_FAULT_PAUSE = 30.0
 _CLOSE_TIMEOUT = 8
 
 
@@ -36,7 +40,7 @@ class RabbitSubscription:
         self._assignment: RabbitAssignment | None = None
         self._read_ahead = 0
         self._size = 0.0
-        self._pause = _FIRST_PAUSE
+        self._pause = self._fault_pause = _FIRST_PAUSE
         self._trouble: Reason | None = None
         self._may_declare: bool | None = None
         """Known while the side queues are known to be there."""
@@ -153,8 +157,14 @@ class RabbitSubscription:
                 self._report(None)
                 self._assignment, assignment.intake.read_ahead = assignment, self._read_ahead
                 assignment.begin()
+                began = time.monotonic()
                 ending = await asyncio.shield(epoch.ending)
-                self._pause = _FIRST_PAUSE
+                faulty = ending.error and not epoch.link.lost.done()
+                if faulty and time.monotonic() < began + _LONGEST_FAULT_PAUSE:
+                    self._fault_pause = min(self._fault_pause * 2, _LONGEST_FAULT_PAUSE)
+                else:
+                    self._fault_pause = _FIRST_PAUSE
+                self._pause = self._fault_pause
                 if epoch.link.lost.done():
                     self._report(Reason.DISCONNECTED, epoch.link.lost.result())
                 await self._sink.revoke(ending.within)
