@@ -50,13 +50,14 @@ class RabbitAssignment:
         await epoch.state.load()
         if replay:
             intake.replay(await resume(epoch, intake.source, self._kind, replay))
+        await self._lanes.load(may_declare=may_declare)
         if epoch.topology.ordered:
             await take_source(epoch, intake.source, self._kind)
         # Also when unordered, in case the source was ordered before.
         intake.front = await take_front(epoch)
         if intake.front:
             intake.front.on_acks = intake.advance
-        await self._lanes.load(may_declare=may_declare)
+        await self._lanes.take_over()
         again = [message for feed in epoch.feeds for message in feed.stock.waiting if message.redelivered]
         await epoch.histories.explain(again, can_write=not epoch.link.blocked)
 

@@ -117,11 +117,11 @@ class RabbitMQ(Broker):
             first,
             *await topology.inspect(link, [*queues.sides, *topology.fleet_queues(connector.group)]),
         ]
-        index = 0
-        while await link.depth((lane := queues.lane(index, kind)).name) is not None:
-            found.append(Destination(lane.name, "ok", lane.needs))
-            index += 1
-        if not index and self._options.lanes:
+        lanes: list[topology.Queue] = []
+        while await link.depth((lane := queues.lane(len(lanes), kind)).name) is not None:
+            lanes.append(lane)
+        found += await topology.inspect(link, lanes)
+        if not lanes and self._options.lanes:
             needs = f"{lane.needs}, and likewise lane-1, lane-2 and so on for more than one lane at a time"
             found.append(Destination(lane.name, "missing", needs))
         return found

@@ -150,10 +150,10 @@ class Lane:
         recorded, self._recorded = self._recorded, True
         try:
             if not self.exists:
-                if await epoch.link.depth(self.queue.name) is None:
-                    await ensure(epoch.link, self.queue)
-                    if self.queue.arguments["x-queue-type"] == "quorum":
-                        await asyncio.sleep(_INFANCY)
+                new = await epoch.link.depth(self.queue.name) is None
+                await ensure(epoch.link, self.queue)
+                if new and self.queue.arguments["x-queue-type"] == "quorum":
+                    await asyncio.sleep(_INFANCY)
                 self.exists = True
                 self._changed(self)
             if not recorded:

@@ -15,7 +15,7 @@ from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lane import Lane, read_record, state_key
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.takeover import take_returned
-from tidegate_rabbitmq.topology import Kind
+from tidegate_rabbitmq.topology import Kind, ensure
 
 # Ticks between looks at an empty queue: one where a dead worker's messages may come back, and one where only
 # a stray could.
@@ -52,12 +52,19 @@ class Lanes:
                 self._lane(index).exists = True
             elif index >= len(self._pool):
                 break
-        if not may_declare:
+        if may_declare:
+            await ensure(epoch.link, *(lane.queue for lane in self._pool if lane.exists))
+        else:
             self._size = min(self._size, sum(lane.exists for lane in self._pool))
         for lane in list(self._pool):
             if epoch.topology.exclusive and lane.name is not None:
                 epoch.state.kept.add(state_key(lane.index))
-            if epoch.topology.ordered and await epoch.link.count(lane.queue.name):
+            lane.stored = await epoch.link.count(lane.queue.name)
+
+    async def take_over(self) -> None:
+        epoch = self._epoch
+        for lane in self._pool if epoch.topology.ordered else ():
+            if await epoch.link.count(lane.queue.name):
                 await take_returned(epoch, lane.open_feed(), "quorum")
             lane.stored = await epoch.link.count(lane.queue.name)
 

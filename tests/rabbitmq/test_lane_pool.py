@@ -7,6 +7,7 @@ from tests.contract.support import Worker, bodies, firsts, holding, numbered, su
 from tests.contract.test_lanes import keyed
 from tests.rigs import Record
 from tidegate.broker import Source
+from tidegate.reasons import Reason
 
 from .support import on_both, on_classic, on_quorum, side, worker_at
 
@@ -112,3 +113,13 @@ async def test_key_order_survives_lanes_opening_and_closing_through_crashes(rig)
         await (worker.stop() if dice.random() < 0.3 else worker.crash())
     for key in keys:
         assert [body for found, body in firsts(done) if found == key] == numbered(300)
+
+
+@on_quorum
+async def test_a_lane_with_a_delivery_limit_is_refused(rig):
+    source = await rig.source()
+    lane = await rig.source(name=side(rig, source, "lane-0"))
+    worker = await Worker.start(rig, source)
+    assert {each.name: each.status for each in await worker.broker.inspect(Source(source))}[lane] == "unsafe"
+    await worker.until(lambda: lane in worker.troubles.get(Reason.UNREADABLE, ""), "a report")
+    assert worker.assignments == []
