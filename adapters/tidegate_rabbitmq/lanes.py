@@ -15,7 +15,7 @@ from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lane import Lane, read_record, state_key
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.takeover import take_returned
-from tidegate_rabbitmq.topology import Kind, ensure
+from tidegate_rabbitmq.topology import Kind, ensure, lane_kind
 
 # Ticks between looks at an empty queue: one where a dead worker's messages may come back, and one where only
 # a stray could.
@@ -29,7 +29,7 @@ _FRONT_BYTES = 8 << 20
 class Lanes:
     def __init__(self, epoch: Epoch, intake: Intake, kind: Kind) -> None:
         self.counts: dict[bytes, int] = {}
-        self._epoch, self._intake, self._kind = epoch, intake, kind
+        self._epoch, self._intake, self._kind = epoch, intake, lane_kind(kind)
         self._pool: list[Lane] = []
         self._named: dict[bytes, Lane] = {}
         self._size = min(epoch.link.options.lanes, _MAX_LANES)
@@ -65,7 +65,7 @@ class Lanes:
         epoch = self._epoch
         for lane in self._pool if epoch.topology.ordered else ():
             if await epoch.link.count(lane.queue.name):
-                await take_returned(epoch, lane.open_feed(), "quorum")
+                await take_returned(epoch, lane.open_feed(), self._kind)
             lane.stored = await epoch.link.count(lane.queue.name)
 
     def restore(self) -> None:

@@ -42,6 +42,11 @@ def fleet_queues(group: str) -> tuple[Queue, Queue]:
     )
 
 
+def lane_kind(source: Kind) -> Kind:
+    """As safe as the source: a classic queue's messages gain nothing from replication."""
+    return "classic" if source == "classic" else "quorum"
+
+
 def checked(name: str) -> str:
     if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
         raise ConfigError(f"A RabbitMQ name takes 1 to {MAX_NAME_BYTES} bytes, which {name!r} does not")
@@ -70,8 +75,7 @@ class Topology:
             self.sides.append(self.lock)
 
     def lane(self, index: int, kind: Kind) -> Queue:
-        """As safe as the source: a classic queue's messages gain nothing from replication."""
-        arguments = {"x-queue-type": "classic"} if kind == "classic" else _KEEPS_ALL
+        arguments = {"x-queue-type": "classic"} if lane_kind(kind) == "classic" else _KEEPS_ALL
         return Queue(self._name(f"lane-{index}"), arguments)
 
     def _name(self, purpose: str) -> str:

@@ -123,3 +123,13 @@ async def test_a_lane_with_a_delivery_limit_is_refused(rig):
     assert {each.name: each.status for each in await worker.broker.inspect(Source(source))}[lane] == "unsafe"
     await worker.until(lambda: lane in worker.troubles.get(Reason.UNREADABLE, ""), "a report")
     assert worker.assignments == []
+
+
+@on_classic
+async def test_a_producers_delivery_count_does_not_reorder_a_classic_lane(rig):
+    records = [Record(b"%d" % n, b"a", [("x-delivery-count", n)]) for n in range(5)]
+    worker, messages = await holding(rig, records, ordered=True)
+    await worker.open_lane(b"a", messages)
+    await worker.recall(b"a", 5)
+    await worker.stop()
+    assert bodies(await (await successor(worker, ordered=True)).drain()) == numbered(5)
