@@ -160,8 +160,10 @@ class RabbitAssignment:
         for feed in intake.retry, intake.source:
             if (self._busy(feed) or count) and (depth := await epoch.link.depth(feed.queue)):
                 count += depth.messages
-                # A quorum queue also counts a cancelled consumer that still holds messages.
-                workers = 1 if epoch.topology.exclusive else max(workers, depth.consumers)
+                if not epoch.topology.exclusive:
+                    # Other workers are taken to have as many consumers as this one.
+                    each = 1 if feed is intake.source and self._kind == "classic" else feed.consumers()
+                    workers = max(workers, depth.consumers // max(each, 1))
         return intake.waiting + -(-count // workers)
 
     def _busy(self, feed: Feed) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -56,6 +57,8 @@ class Feed:
         self._loop = asyncio.get_running_loop()
         self._window = self._limit = self._used = self._last_tag = self._retired_tag = 0
         self._consumer = ""
+        self._starts: list[int] = []
+        """The last tag before each consumer."""
         self._changing = False
         self._change: asyncio.Task[None] | None = None
         self._filled = asyncio.Event()
@@ -74,6 +77,11 @@ class Feed:
     def held(self) -> int:
         """How many the sink has, or gave up and are still being copied."""
         return len(self.unacked) - self.stock.pending - self.stock.shelved
+
+    def consumers(self) -> int:
+        """As a quorum queue counts them: the present one, and cancelled ones that still hold messages."""
+        holding = {bisect.bisect_left(self._starts, tag) for tag in self.unacked}
+        return len(holding | {len(self._starts)} if self.prefetch else holding)
 
     def aim(self, window: int, limit: int) -> None:
         """Move towards a prefetch of `window`, but open no consumer while `limit` messages are held."""
@@ -202,6 +210,8 @@ class Feed:
 
     async def _consume(self, prefetch: int) -> None:
         self._retired_tag, self._used, self.prefetch = self._last_tag, 0, prefetch
+        del self._starts[: max(bisect.bisect_left(self._starts, next(iter(self.unacked), math.inf)) - 1, 0)]
+        self._starts.append(self._last_tag)
         self._ack_at = max(prefetch // 4, 1)
         self._consumer = await self.channel.consume(self.queue, prefetch, arguments=self.arguments())
 

@@ -76,3 +76,14 @@ async def test_stuck_messages_do_not_keep_a_slightly_larger_read_ahead_from_fill
     await worker.received(10)
     worker.subscription.resize(12)
     assert bodies(await worker.received(12)) == numbered(12)
+
+
+@on_both
+async def test_a_lone_worker_has_the_whole_backlog_after_its_window_changed(rig):
+    source = await rig.source()
+    await rig.produce(source, numbered(500))
+    worker = await Worker.start(rig, source, read_ahead=10)
+    await worker.received(10)
+    worker.subscription.resize(50)
+    await worker.received(50)
+    await worker.backlog_of(450)
