@@ -19,7 +19,7 @@ from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lanes import Lanes
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.replay import resume
-from tidegate_rabbitmq.takeover import take_front, take_source
+from tidegate_rabbitmq.takeover import move_to_front, take_front, take_source
 from tidegate_rabbitmq.topology import Kind
 
 # Shares of the consumer timeout: a message held for the first ends the epoch, and handlers get the second
@@ -52,11 +52,12 @@ class RabbitAssignment:
             intake.replay(await resume(epoch, intake.source, self._kind, replay))
         await self._lanes.load(may_declare=may_declare)
         if epoch.topology.ordered:
-            await take_source(epoch, intake.source, self._kind)
+            intake.source.stock.add(await take_source(epoch, intake.source, self._kind))
+            if self._kind == "quorum":
+                await move_to_front(epoch, intake.source)
         # Also when unordered, in case the source was ordered before.
-        intake.front = await take_front(epoch)
-        if intake.front:
-            intake.front.on_acks = intake.advance
+        if (await epoch.link.sure_depth(epoch.topology.front.name)).messages:
+            await take_front(epoch, intake.open_front())
         await self._lanes.take_over()
         again = [message for feed in epoch.feeds for message in feed.stock.waiting if message.redelivered]
         await epoch.histories.explain(again, can_write=not epoch.link.blocked)
@@ -114,8 +115,11 @@ class RabbitAssignment:
             await asyncio.sleep(pause)
             count = sum([await link.count(queue.name) for queue in queues]) + await progress.backlog()
             if count := count + self.intake.waiting + self.intake.costly_waiting + self._lanes.backlog:
-                break
-        return count
+                return count
+            for queue in queues:
+                if count := (await link.sure_depth(queue.name)).messages:
+                    return count
+        return 0
 
     async def close(self) -> None:
         epoch = self._epoch

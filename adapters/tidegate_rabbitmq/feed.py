@@ -106,9 +106,14 @@ class Feed:
         elif self._timer is None:
             self._schedule(self._fill_time() if self._changing else _ACK_DELAY)
 
+    async def attach(self) -> None:
+        """Open a consumer for one message. It stays until that has come."""
+        await self._consume(1)
+
     async def pull(self, count: int) -> None:
-        """Fetch `count` messages that are known to be ready, and leave no consumer."""
-        await self._consume(count)
+        """Fetch `count` messages that are known to be ready, or the one of `attach`, and leave no consumer."""
+        if not self.prefetch:
+            await self._consume(count)
         # Only another consumer can keep the window from filling.
         while not self.full:
             arrivals = self.arrivals

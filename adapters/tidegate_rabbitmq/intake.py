@@ -44,6 +44,11 @@ class Intake:
         self.progress = progress
         self.source.on_arrival = lambda feed, messages: self._screen(feed, progress.admit(messages))
 
+    def open_front(self) -> Feed:
+        self.front = self._epoch.open(self._epoch.topology.front.name, ordered=True)
+        self.front.on_arrival, self.front.on_acks = self._screen, self.advance
+        return self.front
+
     def return_costly(self, count: int) -> None:
         self._costly_wanted = max(count, 0)
         if count > 0 and self._costly is None:

@@ -114,7 +114,10 @@ class Lane:
         depth = await self._epoch.link.depth(self.queue.name)
         ready = depth.messages if depth else 0
         self.exists |= depth is not None
-        if not self._epoch.topology.ordered:
+        if depth and depth.doubtful and self._epoch.topology.exclusive:
+            # The count stands until a recall opens a consumer, which takes the doubt away.
+            self._empty_at = -1
+        elif not self._epoch.topology.ordered:
             if ready or before == self._activity:
                 self.stored = ready + len(self._outbox) + (len(self.feed.stock.screening) if self.feed else 0)
         elif before == self._activity and not self.writing and not (self.feed and self.feed.stock.screening):

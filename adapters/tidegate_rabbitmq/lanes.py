@@ -14,7 +14,7 @@ from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lane import Lane, read_record, state_key
 from tidegate_rabbitmq.message import RabbitMessage
-from tidegate_rabbitmq.takeover import take_returned
+from tidegate_rabbitmq.takeover import feed_depth, take_returned
 from tidegate_rabbitmq.topology import Kind, ensure, lane_kind
 
 # Ticks between looks at an empty queue: one where a dead worker's messages may come back, and one where only
@@ -59,14 +59,19 @@ class Lanes:
         for lane in list(self._pool):
             if epoch.topology.exclusive and lane.name is not None:
                 epoch.state.kept.add(state_key(lane.index))
-            lane.stored = await epoch.link.count(lane.queue.name)
+            if epoch.topology.exclusive:
+                lane.stored = (await epoch.link.sure_depth(lane.queue.name)).messages
+            else:
+                lane.stored = await epoch.link.count(lane.queue.name)
 
     async def take_over(self) -> None:
         epoch = self._epoch
         for lane in self._pool if epoch.topology.ordered else ():
-            if await epoch.link.count(lane.queue.name):
-                await take_returned(epoch, lane.open_feed(), self._kind)
-            lane.stored = await epoch.link.count(lane.queue.name)
+            depth = await epoch.link.depth(lane.queue.name)
+            if depth and (depth.messages or lane.stored):
+                feed = lane.open_feed()
+                feed.stock.add(await take_returned(epoch, feed, self._kind))
+                lane.stored = (await feed_depth(epoch, feed, self._kind)).messages
 
     def restore(self) -> None:
         """Put each lane's earlier messages, wherever they came back, at its front."""

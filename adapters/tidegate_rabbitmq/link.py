@@ -26,12 +26,18 @@ _LEASE_SHARE = 0.9
 _PINGS_PER_TIMEOUT = 4
 _PARALLEL_REQUESTS = 16
 _CLOSE_TIMEOUT = 2
+_PROOFS, _PROOF_PAUSE = 60, 0.25
 
 
 class Depth(NamedTuple):
     messages: int
     """Ready ones. The broker does not say how many are held."""
     consumers: int
+
+    @property
+    def doubtful(self) -> bool:
+        """Two zeros are also what RabbitMQ says for a quorum queue that has no leader or takes over 250 ms."""
+        return not (self.messages or self.consumers)
 
 
 class Link:
@@ -111,7 +117,29 @@ class Link:
             raise
         return Depth(reply.message_count, reply.consumer_count)
 
+    async def sure_depth(self, queue: str) -> Depth:
+        """For a zero that decides order or completion. Not for a stream, or a queue that is being read.
+
+        A get goes through a quorum queue's log, so it cannot be wrong. If it finds a message, that goes back
+        to the queue, charged with a delivery, before this returns.
+        """
+        taken = False
+        for _ in range(_PROOFS):
+            if (depth := await self.depth(queue)) is None:
+                return Depth(0, 0)
+            if depth.doubtful:
+                found = await self._finds_message(queue)
+                # The message of the last round may not have been back yet.
+                if not found and not taken:
+                    return depth
+                taken = found
+            elif not (taken and depth.consumers):
+                return depth
+            await asyncio.sleep(_PROOF_PAUSE)
+        raise BrokerError(f"RabbitMQ does not say how many messages {queue!r} holds")
+
     async def count(self, queue: str) -> int:
+        """An estimate, since a zero may be `Depth.doubtful`."""
         depth = await self.depth(queue)
         return depth.messages if depth else 0
 
@@ -130,7 +158,19 @@ class Link:
             except BaseException:
                 channel.close()
                 raise
-            self._spare.append(channel)
+            if not channel.error:
+                self._spare.append(channel)
+
+    async def _finds_message(self, queue: str) -> bool:
+        found: list[object] = []
+        async with self._borrowed() as channel:
+            await channel.opened()
+            channel.receive(found.extend)
+            self._consuming.get(channel.number, queue)
+            await channel.call(channel.pika.basic_qos)
+            if found:
+                channel.close()
+        return bool(found)
 
     async def _connect(self, name: str) -> Wire:
         loop = asyncio.get_running_loop()

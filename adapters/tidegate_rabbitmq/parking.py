@@ -108,9 +108,9 @@ class RabbitParking:
     async def _wait_for_turn(self) -> int:
         """Another pass would hide what it holds."""
         for _ in range(_TURN_TIMEOUT * 10):
-            depth = await self._link.depth(self._queue)
-            if not depth or not depth.consumers:
-                return depth.messages if depth else 0
+            depth = await self._link.sure_depth(self._queue)
+            if not depth.consumers:
+                return depth.messages
             await asyncio.sleep(0.1)
         raise BrokerError(f"Something else is reading {self._queue!r}. Try again when it has finished")
 

@@ -42,8 +42,10 @@ async def check_replay(link: Link, source: Source, replay: Replay) -> Kind:
 
 async def measure(link: Link, queue: str, kind: Kind, replay: Replay) -> range:
     """The offsets to read. A backlog queue's messages count from 0."""
+    if kind == "quorum":
+        return range((await link.sure_depth(queue)).messages)
     count = await link.count(queue)
-    if kind != "stream":
+    if kind == "classic":
         return range(count)
     since = "first" if replay.since is None else _moment(math.floor(replay.since))
     until = "next" if replay.until is None else _moment(math.ceil(replay.until))
@@ -123,7 +125,9 @@ class _QueueProgress(Progress):
         return admitted
 
     async def backlog(self) -> int:
-        return min(await self._epoch.link.count(self._feed.queue), self.unread)
+        depth = await self._epoch.link.depth(self._feed.queue)
+        # Whenever the rest is wanted, the feed's own consumer takes the doubt away.
+        return self.unread if depth and depth.doubtful else min(depth.messages if depth else 0, self.unread)
 
     def _position(self) -> dict[str, Any]:
         return {"next": self._next - len(self._feed.unacked) + self._surplus, "open": []}

@@ -6,12 +6,16 @@ delivered at least as often as a later one: sorting all the returned ones by tha
 """
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
+from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_rabbitmq.copies import wrap
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.lane import read_record
+from tidegate_rabbitmq.link import Depth
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.topology import Kind
 
@@ -25,41 +29,40 @@ _MAX_STEP = 2000
 _RELEASE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
 
 
-async def take_returned(epoch: Epoch, feed: Feed, kind: Kind, *, everything: bool = False) -> None:
-    """Put what earlier owners held, and maybe a few more, into `feed.stock.waiting` in its first order."""
-    taken: list[RabbitMessage] = []
-    arrived, feed.on_arrival = feed.on_arrival, lambda _, messages: taken.extend(messages)
-    budget, step = _MAX_BYTES, 1
-    while count := min(await epoch.link.count(feed.queue), step):
-        before = len(taken)
-        await feed.pull(count)
-        budget -= sum(len(message.body) for message in taken[before:])
-        if len(taken) == before:
-            break
-        if not everything and (not taken[-1].redelivered or len(taken) >= _MAX_MESSAGES or budget < 0):
-            break
-        step = max(min(step * 4, _MAX_STEP, int(_STEP_BYTES / (feed.size + 1))), 1)
-    feed.on_arrival = arrived
-    if kind == "quorum":
-        taken.sort(key=lambda message: -message.deliveries)
-    feed.stock.add(taken)
+async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
+    """A depth that is not doubtful, which may take a consumer of the feed's own. That one is left out."""
+    while (depth := await epoch.link.depth(feed.queue)) and kind == "quorum" and depth.doubtful:
+        if epoch.ending.done():
+            raise BrokerError(f"RabbitMQ does not say how many messages {feed.queue!r} holds")
+        await (asyncio.sleep(_RELEASE_PAUSES[1]) if feed.prefetch else feed.attach())
+    if depth and feed.prefetch:
+        # A message on its way to that consumer is not in the count, and comes before this reply.
+        await feed.channel.call(feed.channel.pika.basic_qos)
+        return depth._replace(consumers=depth.consumers - 1)
+    return depth or Depth(0, 0)
 
 
-async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> None:
+async def take_returned(epoch: Epoch, feed: Feed, kind: Kind) -> list[RabbitMessage]:
+    """What earlier owners held, and maybe a few more, in its first order."""
+    with _collecting(feed, kind) as taken:
+        await _pull(epoch, feed, kind, taken)
+    return taken
+
+
+async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> list[RabbitMessage]:
+    """Like `take_returned`, once the last owner has let go."""
+    with _collecting(source, kind) as taken:
+        await _outwait_others(epoch, source, kind)
+        # A classic queue keeps its order, so it is only searched for messages that come before a lane's.
+        if kind == "quorum" or _marks_ahead(epoch):
+            await _pull(epoch, source, kind, taken)
+    return taken
+
+
+async def move_to_front(epoch: Epoch, source: Feed) -> None:
     """Messages near the delivery limit move to the front queue, which has none."""
-    for pause in _RELEASE_PAUSES:
-        depth = await epoch.link.depth(source.queue)
-        if not depth or not depth.consumers:
-            break
-        await asyncio.sleep(pause)
-    else:
-        if kind == "quorum":
-            await _outwait_others(epoch, source.queue)
-    # A classic queue keeps its order, so it is only searched for messages that come before a lane's.
-    if kind == "quorum" or any(read_record(value)[1] for value in epoch.state.values.values()):
-        await take_returned(epoch, source, kind)
     at_risk = []
-    while kind == "quorum" and source.stock.waiting and epoch.at_risk(source.stock.waiting[0]):
+    while source.stock.waiting and epoch.at_risk(source.stock.waiting[0]):
         at_risk.append(source.stock.pop())
     if at_risk:
         copies = [wrap(message, None, mark=message.fingerprint()) for message in at_risk]
@@ -68,27 +71,65 @@ async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> None:
             source.release(message)
 
 
-async def _outwait_others(epoch: Epoch, queue: str) -> None:
+async def take_front(epoch: Epoch, front: Feed) -> None:
+    with _collecting(front, "quorum") as taken:
+        await _pull(epoch, front, "quorum", taken, everything=True)
+    for message in taken:
+        message.redelivered = True
+    front.stock.add(taken)
+
+
+@contextlib.contextmanager
+def _collecting(feed: Feed, kind: Kind) -> Iterator[list[RabbitMessage]]:
+    """A list of what arrives meanwhile, which is in its first order afterwards."""
+    taken: list[RabbitMessage] = []
+    arrived, feed.on_arrival = feed.on_arrival, lambda _, messages: taken.extend(messages)
+    yield taken
+    feed.on_arrival = arrived
+    if kind == "quorum":
+        taken.sort(key=lambda message: -message.deliveries)
+
+
+async def _pull(
+    epoch: Epoch, feed: Feed, kind: Kind, taken: list[RabbitMessage], *, everything: bool = False
+) -> None:
+    budget, step = _MAX_BYTES, 1
+    while (ready := (await feed_depth(epoch, feed, kind)).messages) or (feed.prefetch and feed.full):
+        if feed.prefetch:
+            # Its message may have come before the last owner let go, so it does not show the end.
+            await feed.pull(1)
+            continue
+        before = len(taken)
+        await feed.pull(min(ready, step))
+        budget -= sum(len(message.body) for message in taken[before:])
+        if len(taken) == before:
+            break
+        if not everything and (not taken[-1].redelivered or len(taken) >= _MAX_MESSAGES or budget < 0):
+            break
+        step = max(min(step * 4, _MAX_STEP, int(_STEP_BYTES / (feed.size + 1))), 1)
+
+
+def _marks_ahead(epoch: Epoch) -> list[str]:
+    return [mark for value in epoch.state.values.values() for mark in read_record(value)[1]]
+
+
+async def _outwait_others(epoch: Epoch, source: Feed, kind: Kind) -> None:
     """A quorum queue may keep messages for a consumer whose node is down. Reading on would pass them."""
+    for pause in _RELEASE_PAUSES:
+        if not (await feed_depth(epoch, source, kind)).consumers:
+            return
+        await asyncio.sleep(pause)
+    if kind != "quorum":
+        return
     detail = (
-        f"{queue!r} has another consumer, which may hold earlier messages. "
+        f"{source.queue!r} has another consumer, which may hold earlier messages. "
         "Stop it, or if its RabbitMQ node is down, start that node again"
     )
     # An earlier attempt's fault has the same reason, and would keep this one out of the log.
     epoch.sink.trouble(Reason.UNREADABLE, None)
     try:
-        while not epoch.ending.done() and (depth := await epoch.link.depth(queue)) and depth.consumers:
+        while not epoch.ending.done() and (await feed_depth(epoch, source, kind)).consumers:
             epoch.sink.trouble(Reason.UNREADABLE, detail)
             await asyncio.sleep(_RELEASE_PAUSES[-1])
     finally:
         epoch.sink.trouble(Reason.UNREADABLE, None)
-
-
-async def take_front(epoch: Epoch) -> Feed | None:
-    if not await epoch.link.count(epoch.topology.front.name):
-        return None
-    front = epoch.open(epoch.topology.front.name, ordered=True)
-    await take_returned(epoch, front, "quorum", everything=True)
-    for message in front.stock.waiting:
-        message.redelivered = True
-    return front

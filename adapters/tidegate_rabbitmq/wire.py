@@ -24,8 +24,9 @@ _DELIVERY = struct.Struct(f">{4 + 1 + TAG_LENGTH}xQ?")
 _CONTENT = struct.Struct(">4xQ")
 _CONTENT_FRAME = struct.Struct(">BHIHxxQ")
 _ACK_FRAME = struct.Struct(">BHIIQ?B")
-_DELIVER, _RETURN, _PUBLISH = (
-    method.INDEX.to_bytes(4) for method in (spec.Basic.Deliver, spec.Basic.Return, spec.Basic.Publish)
+_DELIVER, _RETURN, _PUBLISH, _GET_OK = (
+    method.INDEX.to_bytes(4)
+    for method in (spec.Basic.Deliver, spec.Basic.Return, spec.Basic.Publish, spec.Basic.GetOk)
 )
 _METHOD, _HEADER, _BODY = spec.FRAME_METHOD, spec.FRAME_HEADER, spec.FRAME_BODY
 _END = bytes([spec.FRAME_END])
@@ -74,6 +75,10 @@ class Wire(AsyncioConnection):
             _ACK_FRAME.pack(_METHOD, number, size, index, tag, False, spec.FRAME_END) for tag in singles
         ]
         self._adapter_emit_data(b"".join(frames))
+
+    def get(self, number: int, queue: str) -> None:
+        """Ask for one message. It reaches the channel's receiver without a tag or a route."""
+        self._send_method(number, spec.Basic.Get(queue=queue))
 
     def close_channel(self, channel: Channel) -> None:
         """Close it without first cancelling its consumer, which would reorder a quorum queue."""
@@ -132,6 +137,9 @@ class Wire(AsyncioConnection):
                 continue
             elif data[start : start + 4] == _RETURN:
                 partial[number] = RabbitMessage(0, False, data[start + 7 + data[start + 6] : end])
+                continue
+            elif data[start : start + 4] == _GET_OK:
+                partial[number] = RabbitMessage(0, False, b"")
                 continue
             else:
                 batch = self._hand_over(batch_number, batch)
