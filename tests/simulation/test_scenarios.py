@@ -16,8 +16,6 @@ def run(name, duration=None, **settings):
 
 
 def marks(name):
-    if name == "dear-calls":
-        return [pytest.mark.soak, pytest.mark.xfail(reason="its median latency is 2.3x", strict=True)]
     return [] if name in QUICK else [pytest.mark.soak]
 
 

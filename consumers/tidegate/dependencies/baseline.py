@@ -4,10 +4,14 @@ import math
 
 from tidegate.dependencies.window import SLACK, Window
 
+NEAR = 0.1
+"""A difference in score that changes no decision."""
 _NOISE = 2.5
 """Standard errors that chance exceeds about once in 100 looks."""
 _DRIFT = 0.03
 """How far a latency may wander between two probes and still be the same one."""
+_APART = math.log(1.5)
+"""Between two limits. A queue at the lower one would show as five times the usual error."""
 _HARMLESS_LOSS = 0.03
 """A share of calls that may fail beyond the usual: a third of the goodput that we can spare."""
 
@@ -42,10 +46,27 @@ class Baseline:
         usual = self.loss + _HARMLESS_LOSS
         return window.loss > usual + _NOISE * math.sqrt(usual / (window.lost + window.succeeded))
 
+    def probed(self, above: Window | None, unloaded: Window) -> None:
+        """Takes in a probe's last calls, and those at the limit before if they were no slower."""
+        if above is not None:
+            if max(above.score, unloaded.score) < self.score - NEAR:
+                self.proven = False  # Two limits agree that it was too high, so it is replaced, not pooled.
+            if above.score - unloaded.score < _NOISE * math.hypot(above.error, unloaded.error):
+                self.learn(above)
+        self.learn(unloaded)
+
+    def confirm(self, lower: Window, higher: Window) -> bool:
+        """Learns from two limits, if they are far apart and agree: the lower one had no queue."""
+        apart = math.log(higher.limit / lower.limit)
+        agree = abs(higher.score - lower.score) < apart / 3
+        if proven := apart >= _APART and agree and lower.ample and higher.ample and not self.lossy(lower):
+            self.learn(lower)
+        return proven
+
     def lower(self, window: Window) -> None:
         """Takes in calls that were faster than this. They may have met a queue too, or been lucky."""
         self.score = min(self.score, window.score + window.error)
-        self.error, self.proven = max(self.error, window.error), False
+        self.error = max(self.error, window.error)
 
     def learn(self, window: Window) -> None:
         """Takes in calls that met no queue: pooled with what is known if they agree, else in its place."""

@@ -7,13 +7,13 @@ The search is one generator, which each tick advances.
 
 import math
 
-from tidegate.dependencies.baseline import Baseline
+from tidegate.dependencies.baseline import NEAR, Baseline
 from tidegate.dependencies.calls import Calls
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.probe import probe
 from tidegate.dependencies.replicas import Replicas
-from tidegate.dependencies.trial import TARGET, target_at, try_neighbours
-from tidegate.dependencies.window import SLACK, Window
+from tidegate.dependencies.trial import TARGET, Trial
+from tidegate.dependencies.window import LONG, SLACK, Window
 
 INITIAL = 10
 """Gentle on a pool of two, and six doublings from a pool of 500."""
@@ -28,10 +28,6 @@ _PROBE_EVERY = 10.0
 """Seconds. A dependency that gets faster behind a queue shows nothing until it is probed."""
 _PROBE_REST = 15
 """Times a probe's length until the next, so that they cost about 2% of goodput."""
-_TRIAL_EVERY = 5.0
-"""Seconds, and at least four times a trial's length."""
-_NEAR = 0.1
-"""A difference in score that changes no decision."""
 _HOLD = 2.0
 """Seconds without growth after lost calls, and while other replicas come back from a probe."""
 _CREEP = 0.03
@@ -79,7 +75,7 @@ class AdaptiveLimit:
         self._usual += (self._wanted - self._usual) / 3
         if self._busy and (mean := self._replicas.mean_limit):
             pull = min(max(mean / self._wanted, 0.5), 2) ** _PULL
-            self._wanted, self._peak = self._bounded(self._wanted * pull), self._peak * pull
+            self._wanted = self._bounded(self._wanted * pull)
 
     @property
     def _busy(self) -> bool:
@@ -101,17 +97,23 @@ class AdaptiveLimit:
         base = Baseline(window)
         while True:
             yield from self._steer(base, window)
-            self.baseline = base.seconds
-            self._peak = max(self._peak, self._wanted)
+            self.baseline, before = base.seconds, window
+            # One replica's limit wanders with its few calls, and its highest says little.
+            self._peak = max(self._peak, min(self._wanted, self._replicas.mean_limit or math.inf))
             gauge.set(round(self._wanted))
             window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             if base.over(window) > _DOUBLE and window.span < _BRIEF and not self._grew_from:
                 gauge.unsettle()
                 window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
+            if self._grew_from and not self._replicas and base.confirm(before, window):
+                self._probe_at = max(self._probe_at, gauge.now + _PROBE_EVERY)
 
     def _decisive(self, base: Baseline, window: Window) -> bool:
+        if base.compare(window) < 0 and not window.ample:
+            return self._called
         off_target = abs(base.over(window) - self._target) > 2.5 * window.error
-        return off_target or window.error < 0.05 or base.lossy(window) or window.hopeless or self._called
+        precise = window.error < 0.05 or window.seconds > max(LONG, 3 * window.span)
+        return off_target or precise or base.lossy(window) or window.hopeless or self._called
 
     def _steer(self, base: Baseline, window: Window) -> Ticks[None]:
         now, over = self._gauge.now, base.over(window)
@@ -125,7 +127,7 @@ class AdaptiveLimit:
             yield from self._probe(base, window, min(self._wanted, self._usual))
         elif base.compare(window) < 0:
             if over < -self._margin:
-                self._probe_at = now
+                self._probe_at, base.proven = now, False
             base.lower(window)
         elif not window.saturated:
             if over > _DOUBLE and window.served < 1:
@@ -148,11 +150,12 @@ class AdaptiveLimit:
         slid = fitting < _SLID * self._peak / math.exp(self._margin) and base.compare(window) > 0
         if slid or (now >= self._probe_at and window.mean > SLACK):
             yield from self._probe(base, window, fitting)
-        elif now >= self._trial_at and abs(room) < _NEAR and not self._replicas:
-            if better := (yield from try_neighbours(gauge, base, self._target, self._maximum)):
-                self._wanted = self._peak = better.limit
-                self._target = target_at(base, better)
-            self._trial_at = gauge.now + (0 if better else max(_TRIAL_EVERY, 4 * (gauge.now - now)))
+        elif now >= self._trial_at and abs(room) < NEAR and not self._replicas:
+            trial = Trial(gauge, base, self._target, self._maximum)
+            if better := (yield from trial.run()):
+                self._wanted, self._target = better
+                self._peak = self._wanted
+            self._trial_at = gauge.now + trial.rest
         else:
             self._wanted = self._bounded(math.sqrt(self._wanted * fitting))
 
@@ -188,9 +191,7 @@ class AdaptiveLimit:
             unloaded = windows.pop()
             surprise = base.compare(unloaded) != 0
             shift = abs(base.over(unloaded))
-            if len(windows) > 1 and max(windows[-1].score, unloaded.score) < base.score - _NEAR:
-                base.proven = False  # Two limits agree that it was too high, so it is replaced, not pooled.
-            base.learn(unloaded)
+            base.probed(windows[-1] if len(windows) > 1 else None, unloaded)
             if surprise:
                 self._target, self._trial_at = TARGET, gauge.now
             # The lowest limit that still had a queue says most about the capacity.
@@ -206,7 +207,7 @@ class AdaptiveLimit:
         if self._replicas:
             self._hold_until = gauge.now + _HOLD
         rest = max(_PROBE_EVERY, _PROBE_REST * (gauge.now - began))
-        unsure = shift > self._margin if self._replicas else surprise or base.error > _NEAR
+        unsure = shift > self._margin if self._replicas else surprise or base.error > NEAR
         self._probe_at = gauge.now + (rest / 3 if unsure else rest)
 
     def _bounded(self, limit: float) -> float:

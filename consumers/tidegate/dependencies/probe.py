@@ -5,7 +5,7 @@ import math
 from tidegate.dependencies.baseline import Baseline
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.replicas import Replicas
-from tidegate.dependencies.window import Window
+from tidegate.dependencies.window import LONG, Window
 
 _IDLED = 0.25
 """A difference between two scores that is no accident: two standard errors."""
@@ -13,8 +13,6 @@ _PRECISE = 0.12
 """A standard error that leaves 1.4x between 1x and 2x, 99 times in 100. Later probes refine it."""
 _ROUGH = 0.18
 """A standard error that will do when calls are so few or uneven that more would cost seconds of goodput."""
-_LONG = 1.5
-"""Seconds after which `_ROUGH` will do."""
 _VAGUE = 0.3
 """A standard error too large to learn from."""
 _PLENTY = 300
@@ -37,24 +35,25 @@ def probe(
         if window.error > _VAGUE and (limit == 1 or not window.hopeless):
             return []
         windows.append(window)
-        if limit == 1 or _is_unloaded(base, windows):
+        if limit == 1 or _is_unloaded(base, windows, alone=not replicas):
             return windows
         limit //= 2
 
 
-def _is_unloaded(base: Baseline, windows: list[Window]) -> bool:
+def _is_unloaded(base: Baseline, windows: list[Window], *, alone: bool) -> bool:
     *_, above, below = windows
     if below.hopeless:
         return False
     fall = above.score - below.score + math.log((1 - below.loss) / max(1 - above.loss, 0.01))
-    if base.compare(below) > 0 or base.lossy(below):
+    if (base.proven and base.compare(below) > 0) or base.lossy(below):
         # Too high a baseline hides a queue, so it takes two limits that agree. The loaded calls will not
         # do for one: they straddle the change, and the slowest have timed out.
         return len(windows) > 2 and fall < _IDLED
-    if base.proven and below.score > base.score - max(_IDLED / 2, 1.5 * below.error):
+    # Among replicas one is always lucky, and its doubt would cost all of them another round.
+    if base.proven and below.score > base.score - max(_IDLED / 2, (1.5 if alone else 3) * below.error):
         return True
-    # While calls queue, latency falls as fast as the limit.
-    return fall < math.log(above.used / below.limit) - _IDLED
+    # While calls queue, latency falls as fast as the limit. The loaded calls may be few, so they count less.
+    return fall < math.log(above.used / below.limit) - _IDLED * (1 if len(windows) > 2 else 2)
 
 
 def _measure(gauge: Gauge, replicas: Replicas, limit: int) -> Ticks[Window]:
@@ -70,9 +69,9 @@ def _measure(gauge: Gauge, replicas: Replicas, limit: int) -> Ticks[Window]:
         # Among replicas the cut lasts for heartbeats anyway, so precision comes free.
         if replicas and window.seconds < _HEARTBEATS / 6:
             return False
-        if window.seconds < _LONG and window.samples + window.lost < _PLENTY / 3:
-            return False  # These may hold none of the rare, dear calls, and so look precise.
-        precise = window.error < (_ROUGH if window.seconds > _LONG + gauge.span else _PRECISE)
+        if not window.ample:
+            return False
+        precise = window.error < (_ROUGH if window.seconds > LONG + gauge.span else _PRECISE)
         return precise or window.samples + window.lost > _PLENTY or window.hopeless
 
     window = yield from gauge.watch(enough, patience)

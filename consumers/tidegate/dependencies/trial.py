@@ -8,56 +8,121 @@ import math
 
 from tidegate.dependencies.baseline import Baseline
 from tidegate.dependencies.gauge import Gauge, Ticks
-from tidegate.dependencies.window import Window
+from tidegate.dependencies.window import LONG, Window
 
 TARGET = math.log(1.4)
 """Over the baseline: midway, as a ratio, between no queue (1x) and the most that we allow (2x)."""
 _LOWEST = math.log(1.06)
-"""Any closer to the baseline, and its error would pass for a queue."""
+"""Any closer to the baseline, and its drift would pass for a queue."""
 _HIGHEST = math.log(1.65)
 """Leaves a fifth for noise under 2x."""
+_EVERY = 5.0
+_COST = 0.02
+"""The share of goodput that trials may cost."""
 _STEP = 1.15
+_GONE = 0.15
+"""A fall in latency, under a higher limit, that is no accident."""
 _GAIN = 0.04
 """The least gain in goodput that is worth a step away from `TARGET`."""
+_LIKELY = 0.5
+"""The share of the usual evidence that will do for keeping a step that was proven once."""
 _PRECISE = 0.015
 """A standard error of goodput at which `_GAIN` between two windows is two standard errors."""
 
 
-def try_neighbours(gauge: Gauge, base: Baseline, target: float, maximum: int) -> Ticks[Window | None]:
-    """Walks the limit down, or else up, while goodput grows. Returns the calls at a better limit."""
-    longest = max(1.5, 8 * gauge.span)
+class Trial:
+    def __init__(self, gauge: Gauge, base: Baseline, target: float, maximum: int) -> None:
+        self._gauge = gauge
+        self._base = base
+        self._target = target
+        self._maximum = maximum
+        self._usual = gauge.limit
+        self._longest = max(LONG, 4 * gauge.span)
+        self._seen: list[Window] = []
 
-    def upset(window: Window) -> bool:
-        moved = abs(base.over(window) - target) > 0.25 + 2 * window.error
-        return moved or base.lossy(window) or not window.saturated
+    @property
+    def rest(self) -> float:
+        """Seconds until the next trial."""
+        best = max(window.goodput for window in self._seen)
+        lost = sum(window.seconds * (1 - math.exp(window.goodput - best)) for window in self._seen)
+        return max(_EVERY, sum(window.seconds for window in self._seen), lost / _COST)
 
-    def enough(window: Window) -> bool:
-        return window.goodput_error < _PRECISE or window.seconds > longest or upset(window)
-
-    first = here = yield from gauge.watch(enough, longest)
-    for step in (1 / _STEP, _STEP):
-        while not upset(first):
-            limit = math.ceil(here.limit * step) if step > 1 else math.floor(here.limit * step)
-            if not 1 <= limit <= maximum:
+    def run(self) -> Ticks[tuple[int, float] | None]:
+        """Returns a better limit, if there is one, and the target that goes with it."""
+        first = yield from self._measure(self._usual)
+        if self._upset(first):
+            return None
+        best, lower = first, None
+        while (limit := math.floor(best.limit / _STEP)) and self._expected(best, limit) > -_LOWEST:
+            lower = yield from self._measure(limit)
+            if not self._better(lower, best):
                 break
-            expected = base.over(here) + math.log(limit / here.limit)
-            if expected > _HIGHEST if step > 1 else base.over(here) < _LOWEST:
+            best = lower
+        # After a step down this takes a second look, since one stall can make a limit look worse than it is.
+        while best.limit < self._maximum and not self._upset(self._seen[-1]):
+            higher = yield from self._step_up(best, _STEP)
+            if (yield from self._has_room(best, higher)):
+                return self._gauge.limit, TARGET
+            if best.limit < first.limit:
+                best = best if _gains(best, higher, _LIKELY) else first
+            elif self._better(higher, best):
+                best = higher
+                continue
+            elif best is first and lower and lower.goodput > first.goodput and _gains(lower, higher):
+                best = lower  # Each step's gain was within chance, but not that of the two together.
+            break
+        if best is first:
+            return None
+        # A target must stand clear of the baseline's error, and of what one permit changes.
+        least = min(max(_LOWEST, 2 * self._base.error, 1 / (best.limit + 1)), TARGET)
+        return best.limit, min(max(self._base.over(best), least), _HIGHEST)
+
+    def _has_room(self, first: Window, higher: Window) -> Ticks[bool]:
+        """Whether there is no queue after all: the capacity has grown, or the baseline was too low."""
+        base = self._base
+        while self._usable(higher) and higher.score - first.score < math.log(higher.limit / first.limit) / 2:
+            if base.over(higher) < min(TARGET / 2, base.over(first) - _GONE) or base.confirm(first, higher):
+                return True
+            if higher.limit >= min(self._maximum, 2 * first.limit):
                 break
-            gauge.set(limit)
-            there = yield from gauge.watch(enough, longest)
-            if step > 1 and base.over(there) < TARGET / 2 <= target:
-                return None  # The queue has gone, and ordinary growth finds the new capacity much sooner.
-            homeward = abs(expected - TARGET) < abs(base.over(here) - TARGET) and target != TARGET
-            chance = 2 * math.hypot(here.goodput_error, there.goodput_error)
-            needed = 0 if homeward else max(_GAIN, chance)
-            if there.goodput - here.goodput < needed or base.lossy(there) or not there.saturated:
-                break
-            here = there
-        if here is not first:
-            return here
-    return None
+            higher = yield from self._step_up(higher, _STEP**2)
+        return False
+
+    def _better(self, there: Window, here: Window) -> bool:
+        over, expected = self._base.over(here), self._expected(here, there.limit)
+        if not self._usable(there) or expected > max(over, _HIGHEST):
+            return False
+        homeward = self._target != TARGET and abs(expected - TARGET) < abs(over - TARGET)
+        return not _gains(here, there, _LIKELY) if homeward else _gains(there, here)
+
+    def _expected(self, window: Window, limit: int) -> float:
+        """How far over the baseline latency would be at `limit`, if goodput stayed the same."""
+        return self._base.over(window) + math.log(limit / window.limit)
+
+    def _usable(self, window: Window) -> bool:
+        return window.saturated and not self._base.lossy(window)
+
+    def _upset(self, window: Window) -> bool:
+        """Whether the dependency or the demand has changed, so that goodputs cannot be compared."""
+        return abs(self._excess(window)) > 0.25 + 2 * window.error or not self._usable(window)
+
+    def _excess(self, window: Window) -> float:
+        return self._base.over(window) - max(self._target + math.log(window.limit / self._usual), 0)
+
+    def _step_up(self, window: Window, step: float) -> Ticks[Window]:
+        return self._measure(min(math.ceil(window.limit * step), self._maximum))
+
+    def _measure(self, limit: int) -> Ticks[Window]:
+        def enough(window: Window) -> bool:
+            # A queue takes time to fill, so too little of one counts only after ample calls.
+            upset = self._upset(window) and (window.ample or self._excess(window) > 0)
+            return upset or window.goodput_error < _PRECISE or window.seconds > self._longest
+
+        self._gauge.set(limit)
+        self._seen.append((yield from self._gauge.watch(enough, self._longest)))
+        return self._seen[-1]
 
 
-def target_at(base: Baseline, window: Window) -> float:
-    """The target that keeps the limit where it was for these calls."""
-    return min(max(base.over(window), _LOWEST), _HIGHEST)
+def _gains(there: Window, here: Window, evidence: float = 1) -> bool:
+    needed = max(_GAIN, 2 * math.hypot(here.goodput_error, there.goodput_error))
+    return there.goodput - here.goodput >= evidence * needed

@@ -17,6 +17,9 @@ TELLING = 10
 """Calls in a window that says something of their spread."""
 _LONGEST_TAIL = 8
 """In mean latencies. One call in ten costing 20 times more needs 5; a lone hung call must not count."""
+LONG = 1.5
+"""Seconds. A longer look at calls that are few or uneven costs more goodput than its precision is worth."""
+_MANY = 100
 _DOUBT = 0.5
 """Variance of an imagined extra call, so that a few calls that happen to agree prove little."""
 
@@ -51,7 +54,7 @@ class Window:
         self.lost = 0
         self.saturated = False
         self.samples = 0
-        self._roots = self._sum = self._squares = 0.0
+        self._fourth_roots = self._roots = self._sum = self._squares = 0.0
 
     def add(self, calls: Calls, now: float) -> None:
         latencies = thinned(calls.latencies)
@@ -60,7 +63,9 @@ class Window:
         self.lost += len(calls.timeouts) + len(calls.push_backs) + calls.failures
         self.saturated |= calls.saturated
         self.samples += len(latencies)
-        self._roots += sum(map(math.sqrt, latencies))
+        roots = list(map(math.sqrt, latencies))
+        self._roots += sum(roots)
+        self._fourth_roots += sum(map(math.sqrt, roots))
         self._sum += sum(latencies)
         self._squares += math.hypot(*latencies) ** 2
 
@@ -70,7 +75,7 @@ class Window:
 
     @property
     def score(self) -> float:
-        """The logarithm of typical latency, which is the squared mean of square roots.
+        """The logarithm of typical latency, which is the mean of fourth roots, to the fourth.
 
         A plain mean lets a few dear calls hide a queue in front of all the others. A median misses a
         queue that only the cache misses stand in.
@@ -85,8 +90,10 @@ class Window:
     @property
     def variance(self) -> float:
         """Of the score of one call."""
-        typical = self._typical
-        return 4 * typical * (self.mean - typical) / (typical + SLACK) ** 2
+        if not self._roots:
+            return 0.0
+        spread = self._roots * self.samples / self._fourth_roots**2 - 1
+        return spread * (4 * self._typical / (self._typical + SLACK)) ** 2
 
     @property
     def tail(self) -> float:
@@ -123,13 +130,18 @@ class Window:
         return self.limit if self.saturated else min(self.limit, 2 * self.served + 1)
 
     @property
+    def ample(self) -> bool:
+        """Fewer calls may hold none of the rare, dear ones, and so look both quick and precise."""
+        return self.seconds >= LONG or self.samples + self.lost >= _MANY
+
+    @property
     def hopeless(self) -> bool:
         """Whether next to nothing succeeded: an outage, from which no latency can be learnt."""
         return self.lost >= 3 and self.loss > 0.9 and self.served < self.limit / 10
 
     @property
     def _typical(self) -> float:
-        return (self._roots / self.samples) ** 2 if self.samples else 0.0
+        return (self._fourth_roots / self.samples) ** 4 if self.samples else 0.0
 
     def _standard_error(self, variance: float) -> float:
         if self.samples < 2:
