@@ -111,7 +111,7 @@ class Feed:
         await self._consume(1)
 
     async def pull(self, count: int) -> None:
-        """Fetch `count` messages that are known to be ready, or the one of `attach`, and leave no consumer."""
+        """Fetch `count` messages known to be ready, or the one of `attach`, and leave no consumer."""
         if not self.prefetch:
             await self._consume(count)
         # Only another consumer can keep the window from filling.

@@ -59,7 +59,7 @@ class Lanes:
         for lane in list(self._pool):
             if epoch.topology.exclusive and lane.name is not None:
                 epoch.state.kept.add(state_key(lane.index))
-            if epoch.topology.exclusive:
+            if epoch.topology.exclusive and not epoch.topology.ordered:
                 lane.stored = (await epoch.link.sure_depth(lane.queue.name)).messages
             else:
                 lane.stored = await epoch.link.count(lane.queue.name)
@@ -67,8 +67,8 @@ class Lanes:
     async def take_over(self) -> None:
         epoch = self._epoch
         for lane in self._pool if epoch.topology.ordered else ():
-            depth = await epoch.link.depth(lane.queue.name)
-            if depth and (depth.messages or lane.stored):
+            lane.stored = (await epoch.link.sure_depth(lane.queue.name)).messages
+            if lane.stored:
                 feed = lane.open_feed()
                 feed.stock.add(await take_returned(epoch, feed, self._kind))
                 lane.stored = (await feed_depth(epoch, feed, self._kind)).messages

@@ -36,7 +36,7 @@ class Depth(NamedTuple):
 
     @property
     def doubtful(self) -> bool:
-        """Two zeros are also what RabbitMQ says for a quorum queue that has no leader or takes over 250 ms."""
+        """RabbitMQ also says two zeros for a quorum queue that has no leader or takes over 250 ms."""
         return not (self.messages or self.consumers)
 
 
