@@ -36,7 +36,7 @@ _TRANSIT_TIME = 0.5
 class RabbitAssignment:
     def __init__(self, epoch: Epoch, kind: Kind, size: float) -> None:
         self.lease = 0.0
-        self.intake = Intake(epoch, size)
+        self.intake = Intake(epoch, kind, size)
         self._epoch, self._kind = epoch, kind
         self._lanes = Lanes(epoch, self.intake, kind)
         self.lanes: Mapping[bytes, int] = self._lanes.counts
@@ -51,8 +51,9 @@ class RabbitAssignment:
         if replay:
             intake.replay(await resume(epoch, intake.source, self._kind, replay))
         await self._lanes.load(may_declare=may_declare)
-        if epoch.topology.ordered:
-            intake.source.stock.add(await take_source(epoch, intake.source, self._kind))
+        if epoch.topology.ordered and self._kind != "stream":
+            taken = await take_source(epoch, intake.source, self._kind)
+            intake.source.stock.add(intake.progress.admit(taken) if intake.progress else taken)
             if self._kind == "quorum":
                 await move_to_front(epoch, intake.source)
         # Also when unordered, in case the source was ordered before.

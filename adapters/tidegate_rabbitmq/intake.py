@@ -8,17 +8,20 @@ from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.replay import Progress
 from tidegate_rabbitmq.stock import take
+from tidegate_rabbitmq.topology import Kind
 
 FIRST_WINDOW = 16
 """Until a message has shown how large they are."""
 
 
 class Intake:
-    def __init__(self, epoch: Epoch, size: float) -> None:
+    def __init__(self, epoch: Epoch, kind: Kind, size: float) -> None:
         topology = epoch.topology
         self.read_ahead = 0
         self.progress: Progress | None = None
-        self.source = epoch.open(topology.source.name, ordered=topology.ordered, copies=False)
+        # A stream is read again from an offset, so a cancel does not reorder it.
+        ordered = topology.ordered and kind != "stream"
+        self.source = epoch.open(topology.source.name, ordered=ordered, copies=False)
         self.retry = epoch.open(topology.retry.name)
         self.front: Feed | None = None
         self.strays: deque[RabbitMessage] = deque()

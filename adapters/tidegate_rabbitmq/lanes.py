@@ -33,6 +33,9 @@ class Lanes:
         self._pool: list[Lane] = []
         self._named: dict[bytes, Lane] = {}
         self._size = min(epoch.link.options.lanes, _MAX_LANES)
+        if kind == "stream" and epoch.topology.ordered:
+            # A stream's unfinished messages come again only as it is read, too late to go before a lane's.
+            self._size = 0
         self._due: set[Lane] = set()
         self._watched: dict[Lane, int] = {}
         self._ticks = 0

@@ -65,7 +65,7 @@ class Topology:
         self.state = Queue(self._name("state"), {**_STREAM, "x-max-length-bytes": STATE_BYTES})
         self.lock = Queue(self._name("lock"), _LOCK)
         self.tiers = {tier: self._tier(tier) for tier in DELAY_TIERS if tier}
-        self.ordered = source.ordered and replay is None
+        self.ordered = source.ordered
         self.exclusive = source.ordered or replay is not None
         """Whether one worker at a time reads the source."""
         self.sides = [self.retry, *self.tiers.values(), self.parked, self.costly, self.state]

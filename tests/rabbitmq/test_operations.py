@@ -7,11 +7,12 @@ import time
 import pytest
 
 from tests.contract.support import REJECTED, Worker, bodies, holding, numbered, parked, quiet
+from tests.contract.test_lanes import keyed
 from tidegate.broker import Replay, Source
 from tidegate.errors import BrokerError, ConfigError
 from tidegate.reasons import Reason
 
-from .support import on_classic, on_quorum
+from .support import on_both, on_classic, on_quorum
 
 
 async def stream_of(rig, records):
@@ -124,3 +125,29 @@ async def test_a_second_pass_waits_for_the_first(rig):
         second = asyncio.create_task(parked(await rig.connect(), worker.source))
         await quiet()
     assert len(await second) == 100
+
+
+@on_both
+async def test_an_ordered_replay_resumes_in_key_order(rig):
+    queue = await rig.source()
+    source = Source(await rig.source(), ordered=True, replay=Replay("night", queue=queue))
+    await rig.produce(queue, keyed(b"a", 4))
+    worker = await Worker.start(rig, source)
+    messages = await worker.received(4)
+    await worker.open_lane(b"a", messages[1:], messages[:1])
+    await worker.stop()
+    await rig.produce(queue, [b"late"])
+
+    worker = await Worker.start(rig, source, settle=True)
+    await worker.owning()
+    assert bodies(await worker.recall(b"a", 4)) == numbered(4, b"a")
+    await worker.backlog_of(0)
+    assert worker.bodies == numbered(4, b"a")
+
+
+@on_classic
+async def test_an_ordered_replay_of_a_stream_sets_nothing_aside(rig):
+    source = Source(await stream_of(rig, numbered(4)), ordered=True, replay=Replay("night"))
+    worker = await Worker.start(rig, source)
+    messages = await worker.received(4)
+    assert not worker.assignment.set_aside(b"a", messages[1:], messages[:1])
