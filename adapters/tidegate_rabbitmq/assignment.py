@@ -19,7 +19,7 @@ from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lanes import Lanes
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.replay import resume
-from tidegate_rabbitmq.takeover import move_to_front, take_front, take_source
+from tidegate_rabbitmq.takeover import move_to_front, note_held, take_front, take_source
 from tidegate_rabbitmq.topology import Kind
 
 # Shares of the consumer timeout: a message held for the first ends the epoch, and handlers get the second
@@ -40,7 +40,8 @@ class RabbitAssignment:
         self._epoch, self._kind = epoch, kind
         self._lanes = Lanes(epoch, self.intake, kind)
         self.lanes: Mapping[bytes, int] = self._lanes.counts
-        self._over = False
+        self._over = self._taken_over = False
+        self._wanted = asyncio.Event()
         self._empty_until: dict[int, float] = {}
         self._arrivals: dict[Feed, int] = {}
         epoch.on_lost = self._expire
@@ -51,31 +52,30 @@ class RabbitAssignment:
         if replay:
             intake.replay(await resume(epoch, intake.source, self._kind, replay))
         await self._lanes.load(may_declare=may_declare)
-        if epoch.topology.ordered and self._kind != "stream":
-            taken = await take_source(epoch, intake.source, self._kind)
-            intake.source.stock.add(intake.progress.admit(taken) if intake.progress else taken)
-            if self._kind == "quorum":
-                await move_to_front(epoch, intake.source)
-        # Also when unordered, in case the source was ordered before.
-        if (await epoch.link.sure_depth(epoch.topology.front.name)).messages:
-            await take_front(epoch, intake.open_front())
-        await self._lanes.take_over()
-        again = [message for feed in epoch.feeds for message in feed.stock.waiting if message.redelivered]
-        await epoch.histories.explain(again, can_write=not epoch.link.blocked)
+        # Taking over charges a delivery to messages that a paused worker has no use for.
+        if self._wanted.is_set() or not epoch.topology.ordered:
+            await self._take_over()
 
     def begin(self) -> None:
         epoch = self._epoch
-        self._lanes.restore()
         if epoch.topology.exclusive:
             self.lease = epoch.link.lease
             epoch.link.on_lease.add(self._renew)
         else:
             self.lease = math.inf
-        epoch.delivering = True
+        if self._taken_over:
+            self._lanes.restore()
+            epoch.delivering = True
         epoch.sink.assigned(self)
         self.intake.advance()
         epoch.spawn(self._watch_age())
         epoch.spawn(self._keep_up())
+        if not self._taken_over:
+            epoch.spawn(self._take_over_later())
+
+    def resize(self, read_ahead: int) -> None:
+        self.intake.read_ahead = read_ahead
+        (self._wanted.set if read_ahead else self._wanted.clear)()
 
     def settle(self, message: Message) -> None:
         if not self._over:
@@ -110,6 +110,8 @@ class RabbitAssignment:
     async def backlog(self) -> int:
         if not (progress := self.intake.progress):
             return await self._share()
+        if not self._taken_over:
+            return max(await progress.backlog() + self._lanes.backlog, 1)
         topology, link = self._epoch.topology, self._epoch.link
         queues = [*topology.tiers.values(), topology.retry, topology.costly]
         for pause in 0, _TRANSIT_TIME:
@@ -135,9 +137,35 @@ class RabbitAssignment:
             if progress := self.intake.progress:
                 with contextlib.suppress(TimeoutError, BrokerError):
                     await asyncio.wait_for(progress.save(running=False), _STEP_TIMEOUT)
+            await epoch.stop_feeds()
+            if epoch.topology.ordered and self._taken_over and self._kind != "stream":
+                note_held(epoch, self.intake.source, self._kind)
+                self._lanes.note_held()
             await epoch.give_back(_STEP_TIMEOUT)
         finally:
             self._lanes.counts.clear()
+
+    async def _take_over(self) -> None:
+        epoch, intake = self._epoch, self.intake
+        if epoch.topology.ordered and self._kind != "stream":
+            taken = await take_source(epoch, intake.source, self._kind)
+            intake.source.stock.add(intake.progress.admit(taken) if intake.progress else taken)
+            if self._kind == "quorum":
+                await move_to_front(epoch, intake.source)
+        # Also when unordered, in case the source was ordered before.
+        if (await epoch.link.sure_depth(epoch.topology.front.name)).messages:
+            await take_front(epoch, intake.open_front())
+        await self._lanes.take_over()
+        again = [message for feed in epoch.feeds for message in feed.stock.waiting if message.redelivered]
+        await epoch.histories.explain(again, can_write=not epoch.link.blocked)
+        self._taken_over = True
+
+    async def _take_over_later(self) -> None:
+        await self._wanted.wait()
+        await self._take_over()
+        self._lanes.restore()
+        self._epoch.delivering = not self._epoch.ending.done()
+        self.intake.advance()
 
     def _held(self, message: Message) -> RabbitMessage:
         assert isinstance(message, RabbitMessage)

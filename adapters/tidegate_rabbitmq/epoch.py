@@ -124,9 +124,11 @@ class Epoch:
         alarm = "RabbitMQ has a memory or disk alarm, and takes no messages" if self.link.blocked else None
         self._report(alarm or next(iter(self._refusals.values()), None))
 
-    async def give_back(self, timeout: float) -> None:
-        """Send the acks, and return the rest with a note that nobody crashed."""
+    async def stop_feeds(self) -> None:
         await asyncio.gather(*(feed.stop() for feed in self.feeds), return_exceptions=True)
+
+    async def give_back(self, timeout: float) -> None:
+        """Return what is held, with a note that nobody crashed."""
         held = [each for feed in self.feeds if not feed.channel.error for each in feed.unacked.values()]
         with contextlib.suppress(BrokerError, TimeoutError):
             async with asyncio.timeout(0 if self.link.blocked else timeout):

@@ -14,7 +14,7 @@ from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lane import Lane, read_record, state_key
 from tidegate_rabbitmq.message import RabbitMessage
-from tidegate_rabbitmq.takeover import feed_depth, take_returned
+from tidegate_rabbitmq.takeover import feed_depth, note_held, take_returned
 from tidegate_rabbitmq.topology import Kind, ensure, lane_kind
 
 # Ticks between looks at an empty queue: one where a dead worker's messages may come back, and one where only
@@ -140,6 +140,11 @@ class Lanes:
             period = _IDLE_TICKS if shared else _UNUSED_TICKS
             if self._ticks <= self._watched.get(lane, 0) or not self._ticks % period:
                 await lane.look()
+
+    def note_held(self) -> None:
+        for lane in self._pool:
+            if lane.feed:
+                note_held(self._epoch, lane.feed, self._kind)
 
     async def flush(self) -> None:
         if writing := [lane.writing for lane in self._pool if lane.writing]:

@@ -62,7 +62,7 @@ class RabbitSubscription:
     def resize(self, read_ahead: int) -> None:
         self._read_ahead = max(read_ahead, 0)
         if self._assignment:
-            self._assignment.intake.read_ahead = self._read_ahead
+            self._assignment.resize(self._read_ahead)
         self.refill()
 
     def refill(self) -> None:
@@ -152,10 +152,12 @@ class RabbitSubscription:
             epoch.spawn(lock.keep())
         try:
             assignment = RabbitAssignment(epoch, kind, self._size)
+            assignment.resize(self._read_ahead)
             await assignment.load(self._source.replay, may_declare=may_declare)
             if not epoch.ending.done():
                 self._report(None)
-                self._assignment, assignment.intake.read_ahead = assignment, self._read_ahead
+                self._assignment = assignment
+                assignment.resize(self._read_ahead)
                 assignment.begin()
                 began = time.monotonic()
                 ending = await asyncio.shield(epoch.ending)

@@ -3,11 +3,15 @@
 A quorum queue puts returned messages behind those that were returned before and not taken since. So a
 short-lived owner rotates them. Every owner reads from the front, which means that an earlier message was
 delivered at least as often as a later one: sorting all the returned ones by that count undoes the rotation.
+
+Whatever is taken counts as returned the next time. So an owner notes what it gives back, and one that finds
+just that takes no more.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
 
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
@@ -24,7 +28,8 @@ from tidegate_rabbitmq.topology import Kind
 _MAX_MESSAGES = 50_000
 _MAX_BYTES = 256 << 20
 _STEP_BYTES = 4 << 20
-_MAX_STEP = 2000
+# Also the most new messages that are taken along, to find where the returned ones end.
+_MAX_STEP = 128
 # The lock and the held messages are freed by the same event, but by different processes of the broker.
 _RELEASE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
 
@@ -79,6 +84,29 @@ async def take_front(epoch: Epoch, front: Feed) -> None:
     front.stock.add(taken)
 
 
+def note_held(epoch: Epoch, feed: Feed, kind: Kind) -> None:
+    """Call it just before the feed's messages are given back."""
+    if held := feed.unacked.values():
+        epoch.state.put({_note_key(feed): [len(held), _digest(epoch, kind, held, 1)]})
+
+
+def _note_key(feed: Feed) -> str:
+    return f"held {feed.queue}"
+
+
+def _read_note(epoch: Epoch, feed: Feed) -> tuple[int, str]:
+    match epoch.state.values.get(_note_key(feed)):
+        case [int(count), str(digest)]:
+            return count, digest
+    return 0, ""
+
+
+def _digest(epoch: Epoch, kind: Kind, messages: Iterable[RabbitMessage], charge: int) -> str:
+    """It differs once another owner has taken any of them from a quorum queue, or has opened a lane."""
+    seen = [(each.fingerprint(), each.deliveries + charge if kind == "quorum" else 0) for each in messages]
+    return hashlib.sha256(ascii((sorted(seen), sorted(_marks_ahead(epoch)))).encode()).hexdigest()[:20]
+
+
 @contextlib.contextmanager
 def _collecting(feed: Feed, kind: Kind) -> Iterator[list[RabbitMessage]]:
     """A list of what arrives meanwhile, which is in its first order afterwards."""
@@ -94,13 +122,16 @@ async def _pull(
     epoch: Epoch, feed: Feed, kind: Kind, taken: list[RabbitMessage], *, everything: bool = False
 ) -> None:
     budget, step = _MAX_BYTES, 1
+    count, digest = (0, "") if everything else _read_note(epoch, feed)
     while (ready := (await feed_depth(epoch, feed, kind)).messages) or (feed.prefetch and feed.full):
         if feed.prefetch:
             # Its message may have come before the last owner let go, so it does not show the end.
             await feed.pull(1)
             continue
         before = len(taken)
-        await feed.pull(min(ready, step))
+        if before == count and digest == _digest(epoch, kind, taken, 0):
+            break
+        await feed.pull(min(ready, step, count - before if count > before else step))
         budget -= sum(len(message.body) for message in taken[before:])
         if len(taken) == before:
             break

@@ -174,3 +174,29 @@ async def test_the_brokers_own_consumer_timeout_never_fires(rig):
     # Four epochs take two minutes, and the broker checks once a minute.
     assert bodies(await worker.received(12, timeout=200)) == numbered(3) * 4
     assert min(worker.revocations) > 0
+
+
+@on_quorum
+async def test_a_paused_owner_takes_nothing_until_it_resumes(rig):
+    worker, _ = await holding(rig, numbered(5), ordered=True)
+    await worker.stop()
+    worker = await successor(worker, ordered=True, read_ahead=0)
+    await worker.owning()
+    await quiet()
+    assert await rig.unsettled(worker.source) == 5
+    worker.subscription.resize(100)
+    assert bodies(await worker.drain()) == numbered(5)
+
+
+@on_quorum
+async def test_hand_overs_of_a_stuck_source_do_not_take_more_and_more(rig):
+    source = Source(await rig.source(), ordered=True)
+    await rig.produce(source.name, numbered(500))
+    left = []
+    for _ in range(5):
+        worker = await Worker.start(rig, source, read_ahead=10)
+        assert bodies(await worker.received(10)) == numbered(10)
+        await quiet()
+        left.append(await rig.unsettled(source.name))
+        await worker.stop()
+    assert len(set(left)) == 1
