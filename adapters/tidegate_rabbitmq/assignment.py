@@ -25,6 +25,7 @@ from tidegate_rabbitmq.topology import Kind
 # Shares of the consumer timeout: a message held for the first ends the epoch, and handlers get the second
 # to finish. The rest is for giving back.
 _HOLD_SHARE, _DRAIN_SHARE = 0.7, 0.15
+_LOOKS_PER_TIMEOUT = 50
 # For each of the steps of a close that wait for a confirm.
 _STEP_TIMEOUT = 2.5
 # Other workers' delayed messages show in the backlog within this many seconds.
@@ -52,8 +53,9 @@ class RabbitAssignment:
         if replay:
             intake.replay(await resume(epoch, intake.source, self._kind, replay))
         await self._lanes.load(may_declare=may_declare)
-        # Taking over charges a delivery to messages that a paused worker has no use for.
-        if self._wanted.is_set() or not epoch.topology.ordered:
+        intake.braked = self._kind == "quorum" and await epoch.brake.is_on(epoch.link)
+        # Taking over charges a delivery to an ordered source's messages, so it waits until they can be used.
+        if not epoch.topology.ordered or (self._wanted.is_set() and not intake.braked):
             await self._take_over()
 
     def begin(self) -> None:
@@ -70,8 +72,9 @@ class RabbitAssignment:
         self.intake.advance()
         epoch.spawn(self._watch_age())
         epoch.spawn(self._keep_up())
-        if not self._taken_over:
-            epoch.spawn(self._take_over_later())
+        epoch.spawn(self._open_source())
+        if self._kind == "quorum" and not epoch.topology.exclusive:
+            epoch.spawn(self._watch_brake())
 
     def resize(self, read_ahead: int) -> None:
         self.intake.read_ahead = read_ahead
@@ -133,11 +136,14 @@ class RabbitAssignment:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(0 if epoch.link.blocked else _STEP_TIMEOUT):
                     await self._lanes.flush()
+                    await epoch.finish_rescues()
             epoch.cancel_tasks()
             if progress := self.intake.progress:
                 with contextlib.suppress(TimeoutError, BrokerError):
                     await asyncio.wait_for(progress.save(running=False), _STEP_TIMEOUT)
             await epoch.stop_feeds()
+            if self._kind == "quorum" and epoch.endangered:
+                await epoch.brake.apply(epoch.link)
             if epoch.topology.ordered and self._taken_over and self._kind != "stream":
                 note_held(epoch, self.intake.source, self._kind)
                 self._lanes.note_held()
@@ -160,12 +166,33 @@ class RabbitAssignment:
         await epoch.histories.explain(again, can_write=not epoch.link.blocked)
         self._taken_over = True
 
-    async def _take_over_later(self) -> None:
-        await self._wanted.wait()
-        await self._take_over()
-        self._lanes.restore()
-        self._epoch.delivering = not self._epoch.ending.done()
+    async def _open_source(self) -> None:
+        """What `load` had to leave for later."""
+        epoch = self._epoch
+        if self.intake.braked:
+            await self._release_brake()
+        if not self._taken_over:
+            await self._wanted.wait()
+            await self._take_over()
+            self._lanes.restore()
+            epoch.delivering = not epoch.ending.done()
         self.intake.advance()
+
+    async def _release_brake(self) -> None:
+        epoch = self._epoch
+        await epoch.insist(lambda: epoch.brake.release(epoch.link))
+        self.intake.braked = False
+
+    async def _watch_brake(self) -> None:
+        """Under an alarm, stop reading before another worker gives back what it could not copy."""
+        epoch, intake = self._epoch, self.intake
+        while True:
+            await asyncio.sleep(epoch.link.options.consumer_timeout / _LOOKS_PER_TIMEOUT)
+            if epoch.link.blocked and not intake.braked and await epoch.brake.is_on(epoch.link):
+                intake.braked = True
+                intake.advance()
+                await self._release_brake()
+                intake.advance()
 
     def _held(self, message: Message) -> RabbitMessage:
         assert isinstance(message, RabbitMessage)
@@ -206,7 +233,7 @@ class RabbitAssignment:
 
     async def _watch_age(self) -> None:
         timeout = self._epoch.link.options.consumer_timeout
-        step = timeout / 50
+        step = timeout / _LOOKS_PER_TIMEOUT
         while True:
             await asyncio.sleep(step)
             now = time.monotonic()

@@ -35,6 +35,16 @@ class Outgoing(NamedTuple):
     body: bytes
 
 
+_PROBE = PREFIX + "probe"
+PROBE = Outgoing(persistent(encode_entries([(_PROBE, _FORMAT)])), b"")
+"""Shows whether a queue takes messages. Its reader drops it."""
+
+
+def is_probe(message: RabbitMessage) -> bool:
+    """For a delivery from a side queue that `unwrap` did not find to be a copy."""
+    return not message.body and (_PROBE, _FORMAT) in read_headers(message.encoded)
+
+
 def wrap(
     message: RabbitMessage,
     history: History | None,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tidegate.broker import Sink
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
+from tidegate_rabbitmq.brake import Brake
 from tidegate_rabbitmq.channel import ignore
 from tidegate_rabbitmq.copies import Outgoing, wrap
 from tidegate_rabbitmq.feed import Feed
@@ -22,7 +23,7 @@ log = logging.getLogger("tidegate.rabbitmq")
 
 Ready = Callable[[Feed, list[RabbitMessage]], None]
 
-_RETRY_PAUSE = 1.0
+_RETRY_PAUSE = _RESCUE_TIME = 1.0
 # One message of the largest size that the broker takes by default.
 _SLACK_BYTES = 16 << 20
 _OVERFLOW_GRACE = 10.0
@@ -35,8 +36,8 @@ class Ending(NamedTuple):
 
 
 class Epoch:
-    def __init__(self, link: Link, topology: Topology, source: str, sink: Sink) -> None:
-        self.link, self.topology, self.sink = link, topology, sink
+    def __init__(self, link: Link, topology: Topology, brake: Brake, source: str, sink: Sink) -> None:
+        self.link, self.topology, self.brake, self.sink = link, topology, brake, sink
         self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self.delivering = False
         self.on_lost: Callable[[], None] = ignore
@@ -52,6 +53,7 @@ class Epoch:
         self._reported: str | None = None
         self._source = source
         self._tasks: set[asyncio.Task[None]] = set()
+        self._screenings: set[asyncio.Task[None]] = set()
 
     def end(self, within: float, error: BaseException | None = None) -> None:
         self.delivering = False
@@ -90,7 +92,7 @@ class Epoch:
                 feed.stock.screen(messages)
             elif any(message.redelivered for message in messages):
                 feed.stock.screen(messages)
-                self.spawn(self._look_up(feed, ready))
+                self._spawn_screening(self._look_up(feed, ready))
             else:
                 ready(feed, messages)
             if feed.stock.pending:
@@ -101,6 +103,31 @@ class Epoch:
     def at_risk(self, message: RabbitMessage) -> bool:
         """Whether a message of the source is halfway to being deleted for its many deliveries."""
         return message.deliveries >= self.link.options.delivery_limit // 2
+
+    @property
+    def endangered(self) -> bool:
+        """Whether giving back would return messages that are at risk."""
+        return any(
+            self.at_risk(message)
+            for feed in self.feeds
+            if feed.queue == self.topology.source.name
+            for message in feed.unacked.values()
+        )
+
+    async def finish_rescues(self) -> None:
+        """So that a fault which keeps ending epochs early cannot keep them from being done."""
+        while self._screenings and self.endangered:
+            await asyncio.wait(self._screenings)
+
+    async def rescue(self, queue: Queue, messages: list[RabbitMessage], copies: list[Outgoing]) -> None:
+        """Replace messages that are at risk with copies. If that is slow, other workers must not get them."""
+        copying = self.spawn(self.insist(lambda: self.copy(queue, copies)))
+        await asyncio.wait([copying], timeout=_RESCUE_TIME)
+        if not copying.done():
+            await self.brake.apply(self.link)
+        await copying
+        for message in messages:
+            message.feed.release(message)
 
     async def copy(self, queue: Queue, copies: Sequence[Outgoing]) -> None:
         await send(self.link, queue, copies)
@@ -151,6 +178,10 @@ class Epoch:
             self._reported = detail
             self.sink.trouble(Reason.COPY_REFUSED, detail)
 
+    def _spawn_screening(self, work: Coroutine[Any, Any, None]) -> None:
+        self._screenings.add(task := self.spawn(work))
+        task.add_done_callback(self._screenings.discard)
+
     async def _look_up(self, feed: Feed, ready: Ready) -> None:
         topology = self.topology
         while messages := list(feed.stock.screening):
@@ -161,15 +192,12 @@ class Epoch:
             await self.histories.explain(again, can_write=not self.link.blocked)
             feed.stock.screened(len(messages))
             if feed.queue == topology.source.name and not topology.ordered and any(map(self.at_risk, again)):
-                self.spawn(self._rescue([message for message in messages if self.at_risk(message)]))
+                at_risk = [message for message in messages if self.at_risk(message)]
+                self._spawn_screening(
+                    self.rescue(topology.retry, at_risk, [wrap(each, each.history) for each in at_risk])
+                )
                 messages = [message for message in messages if not self.at_risk(message)]
             ready(feed, messages)
-
-    async def _rescue(self, messages: list[RabbitMessage]) -> None:
-        copies = [wrap(message, message.history) for message in messages]
-        await self.insist(lambda: self.copy(self.topology.retry, copies))
-        for message in messages:
-            message.feed.release(message)
 
     def _bound(self, feed: Feed, latest: int) -> None:
         """The broker sends a whole window, however much the messages have grown since it was chosen.

@@ -11,7 +11,7 @@ from typing import Any
 
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.channel import Channel, ignore
-from tidegate_rabbitmq.copies import unwrap
+from tidegate_rabbitmq.copies import is_probe, unwrap
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.properties import find_number
 from tidegate_rabbitmq.stock import Stock
@@ -168,9 +168,6 @@ class Feed:
             size += len(message.body) + len(message.encoded)
             if message.redelivered:
                 message.deliveries = find_number(message.encoded, b"x-delivery-count") or 0
-        if self._copies:
-            for message in messages:
-                unwrap(message)
         count = len(messages)
         weight = min(self.arrivals, _SIZE_MEMORY)
         self.size = (self.size * weight + size) / (weight + count)
@@ -179,8 +176,17 @@ class Feed:
         self._last_tag = messages[-1].tag
         if self.full:
             self._filled.set()
-        self.on_arrival(self, messages)
+        self.on_arrival(self, self._unwrap(messages) if self._copies else messages)
         self._advance()
+
+    def _unwrap(self, messages: list[RabbitMessage]) -> list[RabbitMessage]:
+        kept = []
+        for message in messages:
+            if unwrap(message) or not is_probe(message):
+                kept.append(message)
+            else:
+                self.release(message)
+        return kept
 
     def _advance(self) -> None:
         if not self.prefetch:

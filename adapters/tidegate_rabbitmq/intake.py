@@ -18,6 +18,8 @@ class Intake:
     def __init__(self, epoch: Epoch, kind: Kind, size: float) -> None:
         topology = epoch.topology
         self.read_ahead = 0
+        self.braked = False
+        """Whether the source must not be read."""
         self.progress: Progress | None = None
         # A stream is read again from an offset, so a cancel does not reorder it.
         ordered = topology.ordered and kind != "stream"
@@ -127,7 +129,7 @@ class Intake:
         behind_front = (
             self.front is not None and len(self.front.unacked) - self.front.stock.shelved >= self.read_ahead
         )
-        stopped = behind_front or (self.progress is not None and not self.progress.unread)
+        stopped = self.braked or behind_front or (self.progress is not None and not self.progress.unread)
         self._aim(self.source, 0 if stopped else self.read_ahead, room)
         self._aim(self.retry, -(-self.read_ahead // 2), room)
         if self._costly:

@@ -147,6 +147,10 @@ class Link:
         async with self._borrowed() as channel:
             await channel.call(channel.pika.queue_declare, queue, durable=True, arguments=dict(arguments))
 
+    async def delete(self, queue: str) -> None:
+        async with self._borrowed() as channel:
+            await channel.call(channel.pika.queue_delete, queue)
+
     @contextlib.asynccontextmanager
     async def _borrowed(self) -> AsyncIterator[Channel]:
         """A channel for one request, since a refusal closes it."""

@@ -10,6 +10,7 @@ from tidegate.broker import Sink, Source
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_rabbitmq.assignment import RabbitAssignment
+from tidegate_rabbitmq.brake import Brake
 from tidegate_rabbitmq.connector import Connector
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.link import Link
@@ -37,6 +38,7 @@ class RabbitSubscription:
     ) -> None:
         self._connector, self._source, self._sink, self._on_close = connector, source, sink, on_close
         self._topology = Topology(source, connector.group)
+        self._brake = Brake(self._topology)
         self._assignment: RabbitAssignment | None = None
         self._read_ahead = 0
         self._size = 0.0
@@ -138,7 +140,7 @@ class RabbitSubscription:
             first_lane = topology.lane(0, kind)
             if may_declare and link.options.lanes and await link.depth(first_lane.name) is None:
                 await ensure(link, first_lane)
-            epoch = Epoch(link, topology, self._source.name, self._sink)
+            epoch = Epoch(link, topology, self._brake, self._source.name, self._sink)
         except BaseException:
             if lock:
                 lock.channel.close()

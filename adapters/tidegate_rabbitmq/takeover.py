@@ -71,9 +71,7 @@ async def move_to_front(epoch: Epoch, source: Feed) -> None:
         at_risk.append(source.stock.pop())
     if at_risk:
         copies = [wrap(message, None, mark=message.fingerprint()) for message in at_risk]
-        await epoch.insist(lambda: epoch.copy(epoch.topology.front, copies))
-        for message in at_risk:
-            source.release(message)
+        await epoch.rescue(epoch.topology.front, at_risk, copies)
 
 
 async def take_front(epoch: Epoch, front: Feed) -> None:

@@ -143,6 +143,38 @@ async def test_under_an_alarm_copies_wait_while_acks_and_new_workers_go_on(serve
     await worker.until(lambda: not worker.troubles, "the end of the report")
 
 
+async def test_a_long_alarm_and_restarts_during_it_use_up_no_delivery_limit(server, own):
+    sources = [Source(await own.source(arguments={"x-delivery-limit": 3}), each) for each in (False, True)]
+
+    async def start(source):
+        return await worker_at(own, own.url, source, delivery_limit=3, consumer_timeout="1s")
+
+    async def outlast(source, worker):
+        await worker.until(lambda: own.exists(side(own, source.name, "brake")), "the brake", timeout=15)
+        for _ in range(4):
+            await worker.stop()
+            worker = await start(source)
+            await worker.until(lambda w=worker: w.assignments, "an assignment")
+            await quiet()
+        worker.settles = True
+        return worker
+
+    for source in sources:
+        await own.produce(source.name, numbered(5))
+    workers = [await worker_at(own, own.url, each, read_ahead=0) for each in sources]
+    for worker in workers:
+        await worker.owning()
+        await worker.stop()
+    await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.000001")
+    try:
+        workers = await asyncio.gather(*[outlast(each, await start(each)) for each in sources])
+    finally:
+        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+    for worker in workers:
+        await worker.until(lambda w=worker: sorted(firsts(w.bodies)) == numbered(5), "every message")
+        assert not await own.exists(side(own, worker.source, "brake"))
+
+
 async def test_everything_stored_survives_a_crash_of_the_broker(server, own):
     worker, messages = await holding(own, keyed(b"a", 6), ordered=True)
     stale = worker.assignment

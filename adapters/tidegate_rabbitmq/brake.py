@@ -1,0 +1,42 @@
+"""Stops the reading of a quorum source whose messages are near its delivery limit and cannot be copied.
+
+Each further delivery would bring them closer to being deleted. Under an alarm nothing can be published, but
+a queue can be declared. So an empty queue tells other workers, and later ones, that the brake is on.
+"""
+
+import contextlib
+
+from tidegate.errors import BrokerError
+from tidegate_rabbitmq.channel import Refused
+from tidegate_rabbitmq.copies import PROBE
+from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.topology import Topology, send
+
+
+class Brake:
+    """Outlives epochs and connections, for when the queue could not be declared."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._applied = False
+
+    async def is_on(self, link: Link) -> bool:
+        try:
+            return self._applied or await link.depth(self._topology.brake.name) is not None
+        except Refused:
+            # It is there, on a node that is down.
+            return True
+
+    async def apply(self, link: Link) -> None:
+        self._applied = True
+        with contextlib.suppress(BrokerError):
+            await link.declare(*self._topology.brake)
+
+    async def release(self, link: Link) -> None:
+        """Waits out an alarm, and raises if copies are still refused."""
+        topology = self._topology
+        # Nothing but copies may go into an ordered source's front queue.
+        await send(link, topology.state if topology.ordered else topology.retry, [PROBE])
+        with contextlib.suppress(Refused):
+            await link.delete(topology.brake.name)
+        self._applied = False
