@@ -14,6 +14,9 @@ from tidegate_rabbitmq.topology import ensure, fleet_queues, send
 Broadcast = tuple[str, bytes | None]
 
 _RETRY_PAUSE = 1
+# Reading this many records takes some tens of milliseconds.
+_SUM_UP_AFTER = 1000
+_SUM_UP_TIMEOUT = 2
 
 
 def to_record(key: str, value: bytes | None, keep: bool) -> Record:
@@ -69,12 +72,42 @@ async def listen(connector: Connector) -> AsyncIterator[Broadcast]:
 
 
 async def _read_kept(link: Link, group: str) -> dict[str, bytes]:
+    """Every reader leaves a marker, so now and then one sums up, and later ones read only the end."""
+    stream = fleet_queues(group)[1].name
+    start = max(await link.count(stream) - 2 * _SUM_UP_AFTER, 0)
+    records, end = await _read_from(link, stream, start)
+    covered, summary = _latest_summary(records)
+    if covered + 1 < start:
+        records, end = await _read_from(link, stream, 0)
+        covered, summary = _latest_summary(records)
     values: dict[str, bytes] = {}
-    tail = Tail(link, fleet_queues(group)[1].name, lambda record: _apply(values, from_record(record)))
-    async with tail.channel:
-        await tail.start("first")
-        await tail.catch_up()
+    for record in [*summary, *(record for offset, record in records.items() if offset > covered)]:
+        _apply(values, from_record(record))
+    if end - covered > _SUM_UP_AFTER and not link.blocked:
+        summary = [to_record(key, value, True) for key, value in values.items()]
+        with contextlib.suppress(BrokerError, TimeoutError):
+            async with asyncio.timeout(_SUM_UP_TIMEOUT):
+                await link.send(stream, [encode({"summary": summary, "covers": end})])
     return values
+
+
+async def _read_from(link: Link, stream: str, start: int) -> tuple[dict[int, Record], int]:
+    """The records by offset, and the last offset that was read."""
+    records: dict[int, Record] = {}
+    tail: Tail = Tail(link, stream, lambda record: records.update({tail.offset: record}))
+    async with tail.channel:
+        await tail.start(start or "first")
+        await tail.catch_up()
+    return records, tail.offset
+
+
+def _latest_summary(records: dict[int, Record]) -> tuple[int, list[Record]]:
+    """The last offset that it covers, or -1, and its broadcasts."""
+    for offset, record in reversed(records.items()):
+        match record:
+            case {"summary": list(summary), "covers": int(covered)} if covered < offset:
+                return covered, [each for each in summary if isinstance(each, dict)]
+    return -1, []
 
 
 def _apply(values: dict[str, bytes], item: Broadcast | None) -> None:

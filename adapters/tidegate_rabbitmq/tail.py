@@ -40,11 +40,13 @@ class Tail:
     def __init__(self, link: Link, stream: str, on_record: Callable[[Record], None]) -> None:
         self.channel = link.channel()
         self.bytes_read = 0
+        self.offset = 0
+        """Of the latest record."""
         self._link, self._stream, self._on_record = link, stream, on_record
         self._markers: dict[str, asyncio.Future[None]] = {}
         self.channel.receive(self._on_messages)
 
-    async def start(self, offset: str) -> None:
+    async def start(self, offset: str | int) -> None:
         await self.channel.consume(self._stream, _PREFETCH, arguments={"x-stream-offset": offset})
 
     async def catch_up(self) -> None:
@@ -76,7 +78,7 @@ class Tail:
         self.channel.ack(messages[-1].tag)
         for message in messages:
             self.bytes_read += len(message.body) + _RECORD_OVERHEAD
-            record = decode(message.body)
+            self.offset, record = message.stream_offset(), decode(message.body)
             if "marker" not in record:
                 self._on_record(record)
             elif (seen := self._markers.get(str(record["marker"]))) and not seen.done():

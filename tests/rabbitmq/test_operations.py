@@ -7,12 +7,15 @@ import time
 import pytest
 
 from tests.contract.support import REJECTED, Worker, bodies, holding, numbered, parked, quiet
+from tests.contract.test_broadcast import READY, listening
 from tests.contract.test_lanes import keyed
+from tests.rigs import eventually
 from tidegate.broker import Replay, Source
 from tidegate.errors import BrokerError, ConfigError
 from tidegate.reasons import Reason
+from tidegate_rabbitmq import tail
 
-from .support import on_both, on_classic, on_quorum
+from .support import on_both, on_classic, on_quorum, send_raw
 
 
 async def stream_of(rig, records):
@@ -151,3 +154,23 @@ async def test_an_ordered_replay_of_a_stream_sets_nothing_aside(rig):
     worker = await Worker.start(rig, source)
     messages = await worker.received(4)
     assert not worker.assignment.set_aside(b"a", messages[1:], messages[:1])
+
+
+@on_classic
+async def test_a_listener_does_not_read_the_markers_of_all_earlier_ones(rig, monkeypatch):
+    broker, stream = await rig.connect(), f"tidegate.{rig.group}.kept"
+    for key, value in ("old", b"1"), ("erased", b"1"):
+        await broker.broadcast(key, value, keep=True)
+    await send_raw(rig.url, "", stream, *[tail.encode({"marker": "earlier"})] * 4000)
+    async with listening(broker):
+        await broker.broadcast("erased", None, keep=True)
+
+    async def counted():
+        return await rig.unsettled(stream) > 4000
+
+    await eventually(counted, "the stream's count")
+    read, decode = [], tail.decode
+    monkeypatch.setattr(tail, "decode", lambda body: read.append(body) or decode(body))
+    async with listening(broker) as heard:
+        assert heard == [("old", b"1"), READY]
+    assert len(read) < 2100
