@@ -37,6 +37,10 @@ class Brake:
         topology = self._topology
         # Nothing but copies may go into an ordered source's front queue.
         await send(link, topology.state if topology.ordered else topology.retry, [PROBE])
+        await self.clear(link)
+
+    async def clear(self, link: Link) -> None:
+        """After a confirmed publish. A worker that still cannot copy applies it again as it gives back."""
         with contextlib.suppress(Refused):
-            await link.delete(topology.brake.name)
+            await link.delete(self._topology.brake.name)
         self._applied = False

@@ -123,11 +123,13 @@ class Epoch:
         """Replace messages that are at risk with copies. If that is slow, other workers must not get them."""
         copying = self.spawn(self.insist(lambda: self.copy(queue, copies)))
         await asyncio.wait([copying], timeout=_RESCUE_TIME)
-        if not copying.done():
+        if slow := not copying.done():
             await self.brake.apply(self.link)
         await copying
         for message in messages:
             message.feed.release(message)
+        if slow:
+            await self.brake.clear(self.link)
 
     async def copy(self, queue: Queue, copies: Sequence[Outgoing]) -> None:
         await send(self.link, queue, copies)

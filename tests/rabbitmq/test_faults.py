@@ -1,12 +1,24 @@
 """Faults that last or repeat."""
 
 import asyncio
+import contextlib
 
-from tests.contract.support import Worker, bodies, numbered, quiet
+from tests.contract.support import Worker, bodies, holding, numbered, quiet
 from tests.rigs import eventually
 from tidegate.reasons import Reason
 
 from .support import on_classic, on_quorum, side, worker_at
+
+
+@contextlib.asynccontextmanager
+async def refusing_retries(rig, worker):
+    """Only a policy can limit the real retry queue, so its copies go to a queue that takes nothing."""
+    link, retry, full = worker.broker._connector.link, side(rig, worker.source, "retry"), rig.name()
+    await link.declare(full, {"x-max-length": 0, "x-overflow": "reject-publish"})
+    send = link.send
+    link.send = lambda queue, messages: send(full if queue == retry else queue, messages)
+    yield
+    link.send = send
 
 
 @on_classic
@@ -41,18 +53,29 @@ async def test_the_brake_stays_on_while_the_retry_queue_refuses_copies(rig):
     await rig.produce(source, numbered(5))
     worker = await worker_at(rig, rig.url, source, read_ahead=0, delivery_limit=3, consumer_timeout="1s")
     await worker.owning()
-    # Only a policy can limit the real one, so the copies are pointed at a queue that takes nothing.
-    full = rig.name()
-    await worker.broker._connector.link.declare(full, {"x-max-length": 0, "x-overflow": "reject-publish"})
-    link, retry = worker.broker._connector.link, side(rig, source, "retry")
-    send = link.send
-    link.send = lambda queue, messages: send(full if queue == retry else queue, messages)
-
-    worker.subscription.resize(100)
-    await worker.until(lambda: len(worker.assignments) > 2, "a third epoch")
-    await worker.until(lambda: Reason.COPY_REFUSED in worker.troubles, "a report")
-    await quiet()
-    assert await rig.unsettled(source) == 5
-
-    link.send, worker.settles = send, True
+    async with refusing_retries(rig, worker):
+        worker.subscription.resize(100)
+        await worker.until(lambda: len(worker.assignments) > 2, "a third epoch")
+        await worker.until(lambda: Reason.COPY_REFUSED in worker.troubles, "a report")
+        await quiet()
+        assert await rig.unsettled(source) == 5
+        worker.settles = True
     assert sorted(bodies((await worker.received(10))[5:])) == numbered(5)
+
+
+@on_quorum
+async def test_a_slow_copy_leaves_no_brake_behind(rig):
+    worker, _ = await holding(rig, [b"twice"])
+    await worker.stop()
+    worker = await worker_at(rig, rig.url, worker.source, read_ahead=0, delivery_limit=2)
+    await worker.owning()
+    brake = side(rig, worker.source, "brake")
+    async with refusing_retries(rig, worker):
+        worker.subscription.resize(100)
+        await worker.until(lambda: rig.exists(brake), "the brake")
+
+    async def gone():
+        return not await rig.exists(brake)
+
+    await worker.until(gone, "the brake to go")
+    await worker.saw(b"twice")

@@ -144,14 +144,14 @@ async def test_under_an_alarm_copies_wait_while_acks_and_new_workers_go_on(serve
 
 
 async def test_a_long_alarm_and_restarts_during_it_use_up_no_delivery_limit(server, own):
-    sources = [Source(await own.source(arguments={"x-delivery-limit": 3}), each) for each in (False, True)]
+    sources = [Source(await own.source(arguments={"x-delivery-limit": 2}), each) for each in (False, True)]
 
     async def start(source):
-        return await worker_at(own, own.url, source, delivery_limit=3, consumer_timeout="1s")
+        return await worker_at(own, own.url, source, delivery_limit=2, consumer_timeout="1s")
 
     async def outlast(source, worker):
         await worker.until(lambda: own.exists(side(own, source.name, "brake")), "the brake", timeout=15)
-        for _ in range(4):
+        for _ in range(2):
             await worker.stop()
             worker = await start(source)
             await worker.until(lambda w=worker: w.assignments, "an assignment")
