@@ -1,6 +1,6 @@
 """The adaptive limit beside fixed ones, on the real engine with a virtual clock.
 
-python -m benchmarks.capacity [SCENARIO ...] [--seed N] [--no-fixed]
+python -m benchmarks.capacity [SCENARIO ...] [--seed N] [--seeds N] [--no-fixed]
 python -m benchmarks.capacity --one-limit
 python -m benchmarks.capacity --random 20 [--seed N]
 """
@@ -113,10 +113,18 @@ def drawn(random):
 def at_random(count, seed):
     runs = []
     for number in range(seed, seed + count):
-        runs.append(figures(drawn(Random(number)), number))
+        scenario = drawn(Random(number))
+        runs.append(figures(scenario, number))
         print(f"random {number}: {runs[-1]}", flush=True)
-    goodput, latency = [run.goodput for run in runs], [run.latency for run in runs]
-    print(
+        if runs[-1].goodput < 0.9:
+            model, (change,) = scenario.dependencies["api"], scenario.changes
+            print(f"  {model.model_dump(exclude_defaults=True)}, then {change.dependencies['api']}")
+    print(summary(runs))
+
+
+def summary(runs):
+    goodput, latency, count = [run.goodput for run in runs], [run.latency for run in runs], len(runs)
+    return (
         f"goodput: median {quantile(goodput, 0.5):.0%}, worst {min(goodput):.0%}, "
         f"{sum(one >= 0.9 for one in goodput)} of {count} at 90%; "
         f"latency: median {quantile(latency, 0.5):.2f}x, worst {max(latency):.2f}x, "
@@ -128,6 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenarios", nargs="*", default=built_in())
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, help="Sum up the adaptive limit over this many seeds.")
     parser.add_argument("--no-fixed", action="store_true")
     parser.add_argument("--only-fixed", action="store_true")
     parser.add_argument("--one-limit", action="store_true")
@@ -137,6 +146,10 @@ def main():
         one_limit(options.seed)
     elif options.random:
         at_random(options.random, options.seed)
+    elif options.seeds:
+        for name in options.scenarios:
+            seeds = range(options.seed, options.seed + options.seeds)
+            print(f"{name:18}", summary([figures(load_scenario(name), seed) for seed in seeds]), flush=True)
     else:
         for name in options.scenarios:
             scenario = load_scenario(name)

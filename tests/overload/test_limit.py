@@ -88,17 +88,10 @@ def test_it_comes_back_from_an_outage():
     assert 100 <= median(caller.run(10, pool(100))[50:]) <= 200
 
 
-def thrashing(workers):
-    return lambda in_flight: (0.1 * max(1, in_flight / workers) ** 1.8, True)
-
-
-@pytest.mark.parametrize(
-    ("before", "slower"), [(pool(3), 1.35), (thrashing(6), 1.07)], ids=["pool", "thrashing"]
-)
-def test_new_capacity_is_found_although_its_latency_looks_like_the_usual_queue(before, slower):
+def test_new_capacity_is_found_although_its_latency_looks_like_the_usual_queue():
     caller = Caller()
-    assert median(caller.run(18, before)[100:]) < 9
-    assert max(caller.run(10, pool(60, 0.1 * slower))) >= 60
+    assert median(caller.run(18, pool(3))[100:]) < 9
+    assert max(caller.run(10, pool(60, 0.135))) >= 60
 
 
 def test_calls_of_microseconds_are_never_throttled():

@@ -49,7 +49,7 @@ class Baseline:
     def probed(self, above: Window | None, unloaded: Window) -> None:
         """Takes in a probe's last calls, and those at the limit before if they were no slower."""
         if above is not None:
-            if max(above.score, unloaded.score) < self.score - NEAR:
+            if max(above.score, unloaded.score) < self.score - max(NEAR, 1.5 * self.error):
                 self.proven = False  # Two limits agree that it was too high, so it is replaced, not pooled.
             if above.score - unloaded.score < _NOISE * math.hypot(above.error, unloaded.error):
                 self.learn(above)

@@ -99,21 +99,28 @@ class AdaptiveLimit:
             yield from self._steer(base, window)
             self.baseline, before = base.seconds, window
             # One replica's limit wanders with its few calls, and its highest says little.
-            self._peak = max(self._peak, min(self._wanted, self._replicas.mean_limit or math.inf))
+            if not base.lossy(window):
+                self._peak = max(self._peak, min(self._wanted, self._replicas.mean_limit or math.inf))
             gauge.set(round(self._wanted))
             window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
-            if base.over(window) > _DOUBLE and window.span < _BRIEF and not self._grew_from:
+            # After a stall the calls all end together. If most have not, they stand in a queue.
+            stall = window.span < _BRIEF and window.served > window.used / 2 and not self._grew_from
+            if base.over(window) > _DOUBLE and stall:
                 gauge.unsettle()
                 window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             if self._grew_from and not self._replicas and base.confirm(before, window):
                 self._probe_at = max(self._probe_at, gauge.now + _PROBE_EVERY)
 
     def _decisive(self, base: Baseline, window: Window) -> bool:
-        if base.compare(window) < 0 and not window.ample:
-            return self._called
+        # A quota's saved-up burst hides a step too far for a moment, and the next step would be twice as long.
+        creeping = self._grew_from and self._stride < _DOUBLE and window.seconds < _BRIEF
+        if self._called or base.lossy(window) or window.hopeless:
+            return True
+        if creeping or (base.compare(window) < 0 and not window.ample):
+            return False
         off_target = abs(base.over(window) - self._target) > 2.5 * window.error
         precise = window.error < 0.05 or window.seconds > max(LONG, 3 * window.span)
-        return off_target or precise or base.lossy(window) or window.hopeless or self._called
+        return off_target or precise
 
     def _steer(self, base: Baseline, window: Window) -> Ticks[None]:
         now, over = self._gauge.now, base.over(window)
@@ -168,11 +175,12 @@ class AdaptiveLimit:
 
     def _back_off(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
         """Falls back to as many calls as the dependency did serve at once."""
-        fitting = min(max(window.served, window.used / 2, grew_from), window.used * (1 - _CREEP))
+        served = window.rate * max(window.mean, base.seconds)  # A short window favours quick calls.
+        fitting = min(max(served, window.used / 2, grew_from), window.used * (1 - _CREEP))
         fitting = min(fitting, window.used * math.exp(self._target - base.over(window)))
         if grew_from:
-            self._peak = fitting
-        if fitting < _SLID * self._peak or window.limit == 1:
+            self._peak = min(fitting, served)
+        if window.used < _SLID * self._peak or window.limit == 1:
             yield from self._probe(base, window, fitting)
         else:
             self._wanted = self._bounded(math.floor(fitting))

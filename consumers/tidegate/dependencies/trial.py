@@ -114,9 +114,10 @@ class Trial:
 
     def _measure(self, limit: int) -> Ticks[Window]:
         def enough(window: Window) -> bool:
-            # A queue takes time to fill, so too little of one counts only after ample calls.
-            upset = self._upset(window) and (window.ample or self._excess(window) > 0)
-            return upset or window.goodput_error < _PRECISE or window.seconds > self._longest
+            if not window.ample:
+                # A queue takes time to fill, so only too much of one can show this early.
+                return self._upset(window) and self._excess(window) > 0
+            return self._upset(window) or window.goodput_error < _PRECISE or window.seconds > self._longest
 
         self._gauge.set(limit)
         self._seen.append((yield from self._gauge.watch(enough, self._longest)))

@@ -120,9 +120,14 @@ class Window:
         return self.lost / (self.lost + self.succeeded) if self.lost else 0.0
 
     @property
+    def rate(self) -> float:
+        """Successes a second, as counted."""
+        return self.succeeded / self.seconds if self.seconds else 0.0
+
+    @property
     def served(self) -> float:
         """How many successful calls ran at once."""
-        return self.succeeded * self.mean / self.seconds if self.seconds else 0.0
+        return self.rate * self.mean
 
     @property
     def used(self) -> float:
