@@ -172,7 +172,7 @@ async def test_a_killed_replay_resumes_by_name(rig, shop):
     assert (await shop("replay", source, *span, "--dry-run", "--json"))["total"] == 300
 
     first = await shop.spawn("replay", source, *span, "--name", "fix", "--rate", "50/s", "--yes")
-    await eventually(lambda: len(shop.handled()) >= 100, "a third of the replay", START_WITHIN)
+    await eventually(lambda: len(shop.handled()) >= 200, "two thirds of the replay", START_WITHIN)
     first.kill()
     await first.wait()
     summary = await shop("replay", source, "--name", "fix", "--yes", "--json")

@@ -37,7 +37,7 @@ async def test_a_replay_retries_parks_and_ends_without_moving_the_group(rig):
         if queue:
             await rig.produce(queue, numbered(50))
         app = team.app()
-        report = await app.replay(source, queue=queue, name="again")
+        report = await app.replay(source, queue=queue)
         assert (report.total, report.handled, report.parked, report.deferred) == (50, 49, 1, 1)
         assert replayed(team) == sorted([*range(50), 4])
         assert await rig.unsettled(source) == 50
@@ -82,6 +82,7 @@ async def test_the_name_alone_resumes_a_replay(rig, killed):
             await team.app().replay(source, since="1h", name="fix")
         report = await team.app().replay(source, name="fix")
         assert (report.total, report.complete) == (300, True)
+        assert report.handled / report.seconds < 55, "it keeps its rate"
         assert set(replayed(team)) == set(range(100, 400))
         assert len(replayed(team)) <= 300 + 2 * killed
         assert (await team.app().plan_replay(source, name="fix")).complete
@@ -190,6 +191,7 @@ async def test_no_costly_message_is_left_behind(rig):
     [
         ({"since": "1h", "until": "2h"}, "since is after until"),
         ({"since": "2999-01-01"}, "in the future"),
+        ({"name": "fxi"}, "no replay 'fxi' .* to resume"),
         ({"name": "a.b"}, "name has 1 to 50"),
         ({"name": " "}, "name has 1 to 50"),
         ({"queue": ""}, "queue: expected"),

@@ -52,7 +52,18 @@ def test_a_time_is_read_and_shown_with_its_zone(typed, shown):
     assert moment(moment_text(found), NOW, "since") == found
 
 
-@pytest.mark.parametrize("typed", ["", "soon", "2026", "5", "25:00", "2026-02-30", "03/01/2026", "9999w", -1])
+def test_a_capital_m_is_minutes_only_after_hours():
+    assert moment("1H 30M", NOW, "until") == NOW - 5400
+    with pytest.raises(ConfigError, match="months or minutes"):
+        moment("6M", NOW, "until")
+
+
+DOUBTFUL_NUMBERS = ["2026", "5", "202603010930", "2026030109", -1, 3600]
+
+
+@pytest.mark.parametrize(
+    "typed", ["", "soon", "25:00", "2026-02-30", "03/01/2026", "9999w", *DOUBTFUL_NUMBERS]
+)
 def test_a_doubtful_time_is_refused(typed):
     with pytest.raises(ConfigError, match="since: expected a time"):
         moment(typed, NOW, "since")

@@ -56,7 +56,7 @@ async def _replay(app: App, job: Job) -> None:
     (backlog,) = job.sources
     source, queue = (job.spare, backlog) if job.spare else (backlog, None)
     app.handler(source)(handlers.coroutine(job.workload))
-    await app.replay(source, queue=queue, name="bench")
+    await app.replay(source, queue=queue)
 
 
 async def _redrive(app: App, job: Job) -> None:

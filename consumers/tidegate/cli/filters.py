@@ -36,6 +36,8 @@ def _filters(
     pairs = [each.partition("=") for each in header or ()]
     if not all(name and equals for name, equals, _ in pairs):
         raise ConfigError("--header takes NAME=VALUE")
+    if len({name for name, _, _ in pairs}) < len(pairs):
+        raise ConfigError("--header names one header twice, and a message must pass every filter")
     return {
         "ids": ids or None,
         "reason": reason,

@@ -108,10 +108,14 @@ def purge(
     config: ConfigFile = None,
 ) -> None:
     """Discard parked messages for good. Asks first."""
+    from tidegate.operations.times import moment_text
+
     app = open_app(name, config)
+    ends = {"since": filters["since"], "until": filters["until"]}
+    when = "".join(f" {end} {moment_text(at)}" for end, at in ends.items() if isinstance(at, float))
     count, _ = run_async(_survey(app, source, filters))
     if count and not dry_run:
-        confirm(f"Discard {counted(count, 'parked message')} of {source!r} for good?", yes)
+        confirm(f"Discard {counted(count, 'parked message')} of {source!r}{when} for good?", yes)
     _act("purged", count, dry_run, json, lambda show: app.purge(source, on_progress=show, **filters))
 
 

@@ -1,5 +1,6 @@
 """`tidegate replay`"""
 
+import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -70,10 +71,8 @@ def replay(
         return
     if ordered:
         confirm("The handler keeps keys in order, and a replay runs beside their newer messages. Go on?", yes)
-    say(
-        f"If it stops, resume it with: tidegate replay {app_name} {source} --name {plan.range.name}",
-        aside=True,
-    )
+    again = [app_name, source, "--name", plan.range.name, *(["--config", str(config)] if config else [])]
+    say(f"If it stops, resume it with: tidegate replay {shlex.join(again)}", aside=True)
 
     latest: ReplayReport | None = None
 

@@ -112,7 +112,7 @@ class AdaptiveLimit:
                 self._probe_at = max(self._probe_at, gauge.now + _PROBE_EVERY)
 
     def _decisive(self, base: Baseline, window: Window) -> bool:
-        # A quota's saved-up burst hides a step too far for a moment, and the next step would be twice as long.
+        # For a moment a quota's saved-up burst hides a step too far, and the next would be twice as long.
         creeping = self._grew_from and self._stride < _DOUBLE and window.seconds < _BRIEF
         if self._called or base.lossy(window) or window.hopeless:
             return True

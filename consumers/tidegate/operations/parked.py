@@ -23,7 +23,15 @@ OTHER = "(other)"
 # Errors that quote an id are all different, and counting must not grow with them.
 _MOST_GROUPS = 1000
 _LONGEST_GROUP = 200
-_PARKING_REASONS = "rejected invalid exhausted unretryable unrouted expired crash"
+_PARKING_REASONS = (
+    Reason.REJECTED,
+    Reason.INVALID,
+    Reason.EXHAUSTED,
+    Reason.UNRETRYABLE,
+    Reason.UNROUTED,
+    Reason.EXPIRED,
+    Reason.CRASH,
+)
 
 
 class Filters(TypedDict, total=False):
@@ -107,8 +115,9 @@ def _tests(filters: Filters, now: float) -> Sequence[Callable[[Parked], bool]]:
         ids = {each.strip() for each in ([given] if isinstance(given, str) else given)}
         tests.append(lambda parked: parked.id in ids)
     if (reason := filters.get("reason")) is not None:
-        if (code := reason.strip().lower()) not in list(Reason):
-            raise ConfigError(f"There is no reason {code!r}{suggestion(code, _PARKING_REASONS.split())}")
+        if (code := reason.strip().lower()) not in _PARKING_REASONS:
+            hint = suggestion(code, [each.value for each in _PARKING_REASONS])
+            raise ConfigError(f"There is no reason {code!r} for parking{hint}")
         tests.append(lambda parked: history_of(parked).reason == code)
     if (error := filters.get("error")) is not None:
         part = _something("error", error).casefold()

@@ -47,6 +47,7 @@ class Record(Value):
     offsets: dict[_Offset, tuple[_Offset, _Offset]] = Field(default_factory=dict)
     queue: Name | None = None
     total: _Offset
+    rate: Annotated[float, Field(gt=0)] | None = None
     complete: bool = False
     """The checkpoint may expire or be deleted afterwards, and the name must not then run it all again."""
 
@@ -60,6 +61,8 @@ class ReplayPlan:
     resumed: bool
     asked: str
     complete: bool = False
+    rate: float | None = None
+    """What it last ran with, and keeps unless it is given another."""
 
 
 @dataclass(frozen=True)
@@ -116,8 +119,12 @@ async def plan(
             )
         ranges = {partition: range(*ends) for partition, ends in record.offsets.items()}
         stored = Replay(wanted.name, record.since, record.until, ranges, record.queue)
-        return ReplayPlan(
-            source, stored, record.total, resumed=True, asked=record.asked, complete=record.complete
+        return ReplayPlan(source, stored, record.total, True, record.asked, record.complete, record.rate)
+    if name is not None and not asked:
+        # A mistyped name, or one whose replay stopped before it was stored, must not run everything.
+        raise ConfigError(
+            f"There is no replay {wanted.name!r} of {source!r} to resume. "
+            "To begin one, give its range; until 'now' takes all that the broker keeps"
         )
     total = await broker.count(Source(source, replay=wanted))
     return ReplayPlan(source, wanted, total, resumed=False, asked=asked)
@@ -130,8 +137,8 @@ async def _recall(broker: Broker, source: str, name: str) -> Record | None:
             return None
         if (record := Record.unpack(desk.kept[key])) is None:
             raise ConfigError(f"The record of the replay {name!r} is damaged or newer. Choose another name")
-        for answer in () if record.complete else (await desk.ask()).answers:
-            if answer.replay == name:
+        for answer in () if record.complete else (await desk.ask(about=Question(source=source))).answers:
+            if answer.replay == name and answer.finding:
                 raise TidegateError(f"The replay {name!r} is running already, as {answer.worker!r}")
         return record
 
@@ -140,12 +147,13 @@ async def run(
     engine: Engine, plan: ReplayPlan, rate: float | None, on_progress: Callable[[ReplayReport], None]
 ) -> ReplayReport:
     wanted, governor = plan.range, engine.governor
-    if not plan.resumed:
+    if not plan.resumed or rate not in (None, plan.rate):
+        plan = replace(plan, rate=rate)
         await _record(engine.broker, plan)
     # Costly messages are put aside for a better time, and a replay might end before that came.
     governor.policy = [row.overlaid(Row(costly="run")) for row in governor.policy]
     intake = engine.prepare(plan.source, is_replay=True)
-    Throttle(engine, intake, rate)
+    Throttle(engine, intake, plan.rate)
     began = engine.clock.now()
     report = ReplayReport(wanted.name, plan.total, plan.total)
     await engine.subscribe(intake, wanted)
@@ -176,6 +184,7 @@ async def _record(broker: Broker, plan: ReplayPlan) -> None:
         offsets={partition: (span.start, span.stop) for partition, span in wanted.offsets.items()},
         queue=wanted.queue,
         total=plan.total,
+        rate=plan.rate,
         complete=plan.complete,
     )
     await send(broker, _key(plan.source, wanted.name), record.pack(), keep=True)

@@ -13,15 +13,19 @@ OffsetsLike = str | Iterable[str] | Mapping[int, range]
 
 _DAYS_BACK = {"today": 0, "yesterday": 1}
 _DAY_AND_TIME = re.compile(r"(today|yesterday)?\s*(?:at\s+)?(?:(\d{1,2})(:\d\d(?::\d\d)?)\s*(\S*))?")
-# Nine digits are 1973 or later in seconds. From twelve on they are milliseconds, or else past the year 5000.
 _UNIX_TIME = re.compile(r"\d{9,13}(\.\d*)?")
 _MILLISECONDS_FROM = 1e11
+# A number before 2001 or over a year ahead is more likely a duration, or a date with no separators.
+_EARLIEST_NUMBER, _YEAR = 1e9, 366 * 86400
+_MONTHS_OR_MINUTES = re.compile(r"[\d.\s]+M\b")
 _OFFSETS = re.compile(r"(\d{1,9})\s*:\s*(\d{0,18})\s*(-?)\s*(\d{0,18})", re.ASCII)
 _NO_END = 1 << 62
 
 
 def moment(value: MomentLike, now: float, option: str) -> float:
     """Seconds since 1970. A duration counts back from `now`, and a time with no zone is local."""
+    if isinstance(value, str) and _MONTHS_OR_MINUTES.match(value):
+        raise ConfigError(f"{option}: 'M' could mean months or minutes. Write '180d' or '6min'")
     with suppress(ValueError, OverflowError, OSError):
         if 0 <= (found := _moment(value, now)) < _MILLISECONDS_FROM:
             return found
@@ -34,6 +38,8 @@ def _moment(value: MomentLike, now: float) -> float:
     if isinstance(value, timedelta):
         return now - seconds(value)
     if isinstance(value, int | float):
+        if not _EARLIEST_NUMBER <= value <= now + _YEAR:
+            raise ValueError("not a likely Unix time")
         return value
     if isinstance(value, date):
         return (value if isinstance(value, datetime) else datetime.combine(value, time())).timestamp()
@@ -41,7 +47,7 @@ def _moment(value: MomentLike, now: float) -> float:
     if text == "now":
         return now
     if _UNIX_TIME.fullmatch(text):
-        return float(text) / (1000 if float(text) >= _MILLISECONDS_FROM else 1)
+        return _moment(float(text) / (1000 if float(text) >= _MILLISECONDS_FROM else 1), now)
     if text and (match := _DAY_AND_TIME.fullmatch(text)):
         day, hour, rest, zone = match.groups()
         clock = time.fromisoformat(f"{hour:0>2}{rest}{zone.upper()}") if hour else time()
