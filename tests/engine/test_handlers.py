@@ -298,6 +298,30 @@ async def test_a_routed_handler_orders_by_an_aliased_field(app):
     order.check(5)
 
 
+async def test_handlers_whose_models_spell_the_key_differently_share_its_order(app):
+    order = Order()
+
+    class Refund(BaseModel):
+        account: str = Field(alias="account_number")
+        cents: int
+
+    @app.handler("in", route_by="header:type", when="charge", order_by="body:account")
+    async def charge(body: Charge):
+        with order.running(body.account, body.cents):
+            await asyncio.sleep(1)
+
+    @app.handler("in", route_by="header:type", when="refund", order_by="body:account")
+    async def refund(body: Refund):
+        await charge(body)
+
+    async with Harness(app) as harness:
+        for cents in range(6):
+            kind, field = ("refund", "account_number") if cents % 2 else ("charge", "accountId")
+            harness.put("in", {field: "a", "cents": cents}, headers={"type": kind})
+        await harness.idle()
+    order.check(6)
+
+
 async def test_a_stop_during_start_up_ends_it(app):
     @app.lifespan
     async def never_ready():

@@ -213,6 +213,17 @@ async def test_a_message_that_cannot_finish_in_time_expires(app, on_expired, whe
         assert reasons(getattr(harness, where)) == ["expired"]
 
 
+async def test_a_deadline_may_be_a_field_of_the_body(app):
+    @app.handler("in", deadline="body:terms.by")
+    async def handle(body: dict): ...
+
+    async with Harness(app) as harness:
+        for offset in (-60, 60):
+            await harness.send("in", {"terms": {"by": harness.engine.clock.wall() + offset}})
+        await harness.send("in", b"{")
+        assert (len(harness.handled), reasons(harness.parked)) == (1, ["expired", "invalid"])
+
+
 async def test_a_deadline_is_read_in_any_common_spelling(app):
     @app.handler("in", deadline="header:by")
     async def handle(body: str): ...

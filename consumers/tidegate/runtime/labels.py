@@ -35,19 +35,22 @@ class Labels:
         screening = [option for route in routes for option in (route.handler.cost, route.handler.deadline)]
         self._parses = any(selection and selection.path for selection in naming)
         self.parses_later = handler.decodes_later and any(one and one.path for one in naming + screening)
-        self._tenant, self._key, self._route = (
-            name_reader(self._fitted(selection)) if selection else None for selection in naming
-        )
+        # Each handler's model may spell a field in its own way.
+        self._names = {
+            route: [name_reader(self._fitted(one, route)) if one else None for one in naming]
+            for route in routes
+        }
         self._cannot_fail = not handler.route_by and all(
             selection is None or selection.kind in ("key", "header") for selection in naming
         )
         self._by_record_key = order_by == Selection("key")
-        self._fields: dict[Selection, Reader] = {}
+        self._fields: dict[tuple[Selection, Route], Reader] = {}
 
     def jobs(self, messages: list[Message], holding: Holding, now: float) -> list[Job]:
         if not self._cannot_fail:
             return [self.job(message, holding, now) for message in messages]
-        route, tenant, key, by_record_key = self._first, self._tenant, self._key, self._by_record_key
+        route, by_record_key = self._first, self._by_record_key
+        tenant, key, _ = self._names[route]
         return [
             Job(
                 message,
@@ -64,15 +67,14 @@ class Labels:
         try:
             if self._parses and body is UNDECODED:
                 body = self._parse(message)
-            tenant = self._tenant(message, body) if self._tenant else None
-            key = self._key(message, body) if self._key else None
-            route = (
-                self._routes.get(self._route(message, body), self._fallback) if self._route else self._first
-            )
+            route = self._route_of(message, body) if self._first.handler.route_by else self._first
+            if route is None:
+                return self.unusable(message, holding, now, Fault(Reason.UNROUTED))
+            read_tenant, read_key, _ = self._names[route]
+            tenant = read_tenant(message, body) if read_tenant else None
+            key = read_key(message, body) if read_key else None
         except Exception as error:
             return self.unusable(message, holding, now, Fault(Reason.INVALID, error))
-        if route is None:
-            return self.unusable(message, holding, now, Fault(Reason.UNROUTED))
         job = Job(message, route, tenant, key, holding, now)
         if self._decoded:
             job.body = body
@@ -93,16 +95,21 @@ class Labels:
             body = self._parse(job.message)
             if self._decoded:
                 job.body = body
-        if selection not in self._fields:
-            self._fields[selection] = reader(self._fitted(selection))
-        return self._fields[selection](job.message, body)
+        if (fitted := (selection, job.route)) not in self._fields:
+            self._fields[fitted] = reader(self._fitted(*fitted))
+        return self._fields[fitted](job.message, body)
 
-    def _fitted(self, selection: Selection) -> Selection:
+    def _route_of(self, message: Message, body: Any) -> Route | None:
+        for _, _, read in self._names.values():
+            if read and (value := read(message, body)) is not None:
+                return self._routes.get(value, self._fallback)
+        return self._fallback
+
+    def _fitted(self, selection: Selection, route: Route) -> Selection:
         if not selection.path:
             return selection
-        if not self._decoded:
-            return Selection("body", ".".join(json_path(self._first.handler.item, selection.path)))
-        return Selection("body", ".".join(attribute_path(self._first.handler.item, selection.path)))
+        spelling = attribute_path if self._decoded else json_path
+        return Selection("body", ".".join(spelling(route.handler.item, selection.path)))
 
 
 def _json(message: Message) -> Any:
