@@ -117,8 +117,8 @@ def at_random(count, seed):
         runs.append(figures(scenario, number))
         print(f"random {number}: {runs[-1]}", flush=True)
         if runs[-1].goodput < 0.9:
-            model, (change,) = scenario.dependencies["api"], scenario.changes
-            print(f"  {model.model_dump(exclude_defaults=True)}, then {change.dependencies['api']}")
+            for part in scenario, *scenario.changes:
+                print(" ", part.dependencies["api"].model_dump(exclude_unset=True))
     print(summary(runs))
 
 

@@ -24,7 +24,7 @@ WANTED_FOR = 10.0
 """A priority wants a dependency for this many seconds after it last had work for it."""
 
 
-class Claim(NamedTuple):
+class Reservation(NamedTuple):
     """Keeps a dependency's last permit for a route that others would always beat to it."""
 
     rank: int
@@ -54,7 +54,7 @@ class Bulkhead:
         """When each priority last had work for it."""
         self.rate_limited = -math.inf
         """When work last waited for the rate limit."""
-        self.claim: Claim | None = None
+        self.reservation: Reservation | None = None
         self.waiting = 0
         """Messages in memory that need it."""
         self.on_room: Callable[[], None] = lambda: None
@@ -66,11 +66,13 @@ class Bulkhead:
 
     def admits(self, now: float, rank: int, route: object = None) -> bool:
         behind = self._waiters and self._waiters[0][0] <= rank
-        return not (behind or self._claimed(now, rank, route)) and self._open_now(now)
+        return not (behind or self._reserved(now, rank, route)) and self._open_now(now)
 
-    def stake(self, claim: Claim) -> None:
-        if (claim.needs_others or self._waiters) and (self.claim is None or self.claim.rank > claim.rank):
-            self.claim, self.guarded = claim, True
+    def reserve(self, reservation: Reservation) -> None:
+        if (reservation.needs_others or self._waiters) and (
+            self.reservation is None or self.reservation.rank > reservation.rank
+        ):
+            self.reservation, self.guarded = reservation, True
 
     def wanted_above(self, rank: int, now: float) -> bool:
         return rank > 0 and now - max(self.wanted[:rank]) < WANTED_FOR
@@ -156,20 +158,20 @@ class Bulkhead:
             self._grant()
             self.calls.saturated = self.in_flight >= self.limit
         shut = self.breaker.is_open or now < self._paused_until
-        self.guarded = bool(shut or self.bucket or self._waiters or self.claim)
+        self.guarded = bool(shut or self.bucket or self._waiters or self.reservation)
         return calls
 
     def _target(self) -> int:
         return min(self.ceiling, self.adaptive.limit) if self.adaptive else self.ceiling
 
-    def _claimed(self, now: float, rank: int, route: object) -> bool:
-        claim = self.claim
-        if claim is None or claim.route is route or self.in_flight + 1 < self.limit:
+    def _reserved(self, now: float, rank: int, route: object) -> bool:
+        reservation = self.reservation
+        if reservation is None or reservation.route is route or self.in_flight + 1 < self.limit:
             return False
         # Its other dependency may stay full for long, so an only permit is kept every other second.
-        if claim.needs_others and self.limit == 1 and now % 2 < 1:
+        if reservation.needs_others and self.limit == 1 and now % 2 < 1:
             return False
-        return claim.rank < rank or (claim.rank == rank and route is not None)
+        return reservation.rank < rank or (reservation.rank == rank and route is not None)
 
     def _open_now(self, now: float) -> bool:
         wait = max(self._paused_until - now, self.breaker.probe_wait(now))
@@ -190,7 +192,7 @@ class Bulkhead:
         while self._waiters:
             rank, _, granted = self._waiters[0]
             if not granted.done():
-                if self.in_flight >= self.limit or self._claimed(now, rank, None) or not self._open_now(now):
+                if self.in_flight >= self.limit or self._reserved(now, rank, None) or not self._open_now(now):
                     return
                 self._take_alone(now)
                 granted.set_result(None)

@@ -107,7 +107,10 @@ class Engine:
             )
             self.workers.add(route, intake.settlement)
         self.routes += routes
-        self.subjects = {route: self.steering.subjects(route, self.routes) for route in self.routes}
+        for route in self.routes:
+            # A new route can only add to the subjects of those below it.
+            if route not in self.subjects or any(new.rank < route.rank for new in routes):
+                self.subjects[route] = self.steering.subjects(route, self.routes)
         self._split_buffer()
         return intake
 

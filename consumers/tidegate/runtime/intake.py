@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tidegate.broker import Assignment, Subscription
 from tidegate.clock import Clock
@@ -16,23 +15,19 @@ from tidegate.runtime.screening import Screen
 from tidegate.runtime.settlement import Fault, Settlement
 from tidegate.runtime.tally import Tally
 from tidegate.runtime.window import Window
+from tidegate.runtime.workers import CLEAN_UP, Workers
 from tidegate.scheduling.holding import Holding
 from tidegate.scheduling.job import Job
 from tidegate.scheduling.lanes import KEY, TENANT, Lanes
 from tidegate.scheduling.route import Route
 
-if TYPE_CHECKING:
-    from tidegate.runtime.workers import Workers
-
 _DRAIN_POLL = 0.005
-# What cancelled handlers get for their `finally` blocks.
-_CLEAN_UP = 1.0
 _DECODE_ATTEMPTS = 5
 _STAGES = {KEY: 0, TENANT: 1, b"": 2}
 
 
 class Intake:
-    def __init__(self, name: str, routes: Sequence[Route], workers: "Workers", clock: Clock, *, keyed: bool):
+    def __init__(self, name: str, routes: Sequence[Route], workers: Workers, clock: Clock, *, keyed: bool):
         self.name = name
         self.routes = routes
         self.clock = clock
@@ -98,7 +93,7 @@ class Intake:
         self.forget_released()
         await self._drained(holding, within)
         if holding.held and self._workers.cancel(holding):
-            await self._drained(holding, _CLEAN_UP if within else 0)
+            await self._drained(holding, CLEAN_UP if within else 0)
         for task in holding.tasks:
             task.cancel()
         if self.holding is holding:

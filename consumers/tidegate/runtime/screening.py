@@ -6,10 +6,9 @@ from typing import Any
 
 from tidegate.clock import Clock
 from tidegate.history import NO_HISTORY
-from tidegate.outcomes import Invalid
 from tidegate.reasons import Reason
 from tidegate.runtime.labels import Labels
-from tidegate.runtime.settlement import Settlement
+from tidegate.runtime.settlement import Fault, Settlement
 from tidegate.scheduling.job import Job
 from tidegate.scheduling.route import Route
 from tidegate.selectors import Selection, as_time, reader
@@ -92,9 +91,7 @@ class Screen:
         try:
             late, costly = self._judge(job)
         except Exception as error:
-            invalid = Invalid()
-            invalid.__cause__ = error
-            settlement.failed(job, invalid)
+            settlement.unusable(job, Fault(Reason.INVALID, error))
             return False
         history = job.history or NO_HISTORY
         if late:

@@ -64,7 +64,7 @@ class Settlement:
                 job, history._replace(reason=Reason.REJECTED, error=stored_text(error)), describe(error)
             )
         elif isinstance(error, Invalid):
-            self._unusable(job, Fault(Reason.INVALID, error.__cause__))
+            self.unusable(job, Fault(Reason.INVALID, error.__cause__))
         elif isinstance(error, Defer):
             self.defer(job, history, Reason.REQUESTED, error.after)
         elif isinstance(error, Overloaded):
@@ -88,7 +88,7 @@ class Settlement:
             history = history._replace(deaths=1, deaths_alone=0)
         job.history, wait = history, history.due - wall
         if type(job.body) is Fault:
-            self._unusable(job, job.body)
+            self.unusable(job, job.body)
         elif history.deaths_alone >= 2:
             self.park_in_budget(job, history._replace(reason=Reason.CRASH))
         elif wait >= _SHORTEST_TIER and job.key is None:
@@ -180,7 +180,7 @@ class Settlement:
             job.arrived = self._clock.now() if history.due else job.arrived
             job.route.queue.push(job)
 
-    def _unusable(self, job: Job, fault: Fault) -> None:
+    def unusable(self, job: Job, fault: Fault) -> None:
         if fault.reason is Reason.UNROUTED and job.route.settings.on_unrouted == "skip":
             self.drop(job, fault.reason)
             return

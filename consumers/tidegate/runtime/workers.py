@@ -17,7 +17,8 @@ from tidegate.scheduling.scheduler import Scheduler
 _LARGEST_BURST = 128
 # A timeout fires at most a tenth of its length late, and the watch runs no more often than this.
 _FINEST_WATCH = 0.002
-_CLEAN_UP = 1.0
+CLEAN_UP = 1.0
+"""Seconds that cancelled handlers get for their `finally` blocks."""
 
 
 class Workers:
@@ -88,7 +89,7 @@ class Workers:
         for task in self._all:
             task.cancel()
         if self._all:
-            await asyncio.wait(self._all, timeout=_CLEAN_UP)
+            await asyncio.wait(self._all, timeout=CLEAN_UP)
 
     def _pump(self) -> None:
         self.pumping = False

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tidegate.clock import Clock
-from tidegate.dependencies.bulkhead import Bulkhead, Claim
+from tidegate.dependencies.bulkhead import Bulkhead, Reservation
 from tidegate.handler import Handler
 from tidegate.overload.levels import PRIORITIES, Level
 from tidegate.overload.policy import REDUCED_SHARE, Row
@@ -78,7 +78,7 @@ class Route:
         """Messages that started and did not end as handled."""
         self.mean_time = 0.0
         self.times = Histogram()
-        self._claim = Claim(self.rank, self, len(uses) > 1)
+        self._reservation = Reservation(self.rank, self, len(uses) > 1)
         self._scheduler = scheduler
         self._rules = rules
         self._capped = rules.capped and handler.tenant is not None
@@ -99,9 +99,9 @@ class Route:
             if bulkhead.in_flight >= bulkhead.limit * share:
                 if share > REDUCED_SHARE or bulkhead.in_flight >= bulkhead.limit:
                     bulkhead.calls.saturated = True
-                if bulkhead is not self.own and (bulkhead.guarded or self._claim.needs_others):
+                if bulkhead is not self.own and (bulkhead.guarded or self._reservation.needs_others):
                     for shared in self.bulkheads[:-1]:
-                        shared.stake(self._claim)
+                        shared.reserve(self._reservation)
                 return None
             if bulkhead.guarded:
                 if not bulkhead.admits(now, self.rank, self):
@@ -119,7 +119,7 @@ class Route:
         if job is not None:
             job.busy = True
             if guarded:
-                self._drop_claim()
+                self._drop_reservation()
                 for bulkhead in self.bulkheads:
                     bulkhead.take()
             else:
@@ -194,7 +194,7 @@ class Route:
 
     def tick(self, now: float) -> None:
         if self.paused or self.breaker_open or not (self.queue.ring or self.retries):
-            self._drop_claim()
+            self._drop_reservation()
         self.queue.tick(self.mean_time)
         if self.blame.ailing or self.blame.pushed_back:
             waiting = Counter(job.tenant for job in self.holding.held)
@@ -210,10 +210,10 @@ class Route:
     def _usual_timeout(self) -> float:
         return min(self.settings.timeout, self.whole_call.settings.timeout or self.settings.timeout)
 
-    def _drop_claim(self) -> None:
+    def _drop_reservation(self) -> None:
         for bulkhead in self.bulkheads:
-            if bulkhead.claim is self._claim:
-                bulkhead.claim = None
+            if bulkhead.reservation is self._reservation:
+                bulkhead.reservation = None
 
     def _has_work(self) -> None:
         if not self.listed:

@@ -1,0 +1,81 @@
+"""What to do when a source's buffer is full of messages that wait: look further, or set some aside."""
+
+from typing import TYPE_CHECKING
+
+from tidegate.reasons import Reason
+from tidegate.scheduling.aside import Relief
+from tidegate.scheduling.lanes import Lanes
+from tidegate.scheduling.route import Route
+
+if TYPE_CHECKING:
+    from tidegate.runtime.intake import Intake
+
+# Above this many messages a second, setting them aside would cost about as much as handling them.
+_READ_SPEED = 5000
+_STUCK_TICKS = 3
+# With no tenant standing out, look this far for one that does.
+_SEARCH = 1024
+_STALLED_LANE = 1.0
+
+
+class Crowding:
+    def __init__(self, intake: "Intake") -> None:
+        self._intake = intake
+        self._stuck_for = 0
+
+    def tick(self, lanes: Lanes, now: float, rate: float) -> None:
+        intake, window, routes = self._intake, self._intake.window, self._intake.routes
+        out_of_bytes = lanes.holding.bytes > 0.8 * intake.byte_cap
+        full = out_of_bytes or self._mostly_waiting(len(lanes.holding.held))
+        ready = any((route.queue.ring or route.retries) and not route.paused for route in routes)
+        gated = any(route.queue.gated for route in routes)
+        slow = rate < _READ_SPEED and not all(map(_at_read_speed, routes))
+        if gated and full and not ready:
+            self._stuck_for = _STUCK_TICKS
+        elif full and slow and not any(route.breaker_open for route in routes):
+            self._stuck_for += 1
+        else:
+            self._stuck_for = 0
+
+        if not ready and (full or (lanes.pressed() and not gated)) and not intake.undecoded:
+            window.widen(window.cap)
+        elif ready or not lanes.holding.held:
+            window.narrow()
+        if not full:
+            intake.trouble(Reason.LANES_FULL, None)
+        if all(lane is None for _, lane in intake.undecoded):
+            self._relieve(lanes, now, blocked=not ready and (out_of_bytes or window.size >= window.cap))
+
+    def _mostly_waiting(self, held: int) -> bool:
+        intake = self._intake
+        running = sum(route.running for route in intake.routes)
+        running_from_source = running * intake.from_source / max(1, held)
+        return intake.from_source - running_from_source > 0.4 * max(1, intake.window.size - running)
+
+    def _relieve(self, lanes: Lanes, now: float, *, blocked: bool) -> None:
+        """`blocked` is for a buffer in which nothing can start, and which cannot grow."""
+        intake, holding, relief = self._intake, lanes.holding, Relief(lanes)
+        if self._stuck_for >= _STUCK_TICKS:
+            self._stuck_for = 0
+            if intake.routes[0].handler.tenant is not None:
+                relief.of_tenants()
+                if not relief.moved:
+                    intake.window.widen(_SEARCH * max(route.policy.read_ahead for route in intake.routes))
+            if blocked:
+                relief.of_keys(holding.held)
+        for lane in list(lanes.tenants.values()):
+            if lane.held and now - lane.moved_at > _STALLED_LANE and holding.assignment.lanes.get(lane.name):
+                lane.moved_at = now
+                relief.of_keys([job for job in holding.held if job.lane is lane])
+        if relief.moved:
+            intake.forget_released()
+        if relief.refused:
+            intake.trouble(
+                Reason.LANES_FULL, "no lane is free, so some messages wait behind others' backlogs"
+            )
+
+
+def _at_read_speed(route: Route) -> bool:
+    """Whether only the processor holds it back. On a busy machine that may be at any rate."""
+    unhindered = route.queue.ring and not route.running and not any(one.guarded for one in route.bulkheads)
+    return bool(unhindered) and 0 < route.mean_time < 1 / _READ_SPEED
