@@ -89,13 +89,12 @@ class KafkaParking:
             self._producer.write(target, message.key, message.body, copy_headers(message, NO_HISTORY))
             for message in fresh.values()
         ]
-        outcomes = await asyncio.gather(*copies, return_exceptions=True)
-        await self._resolve(
-            [at for at, outcome in zip(fresh, outcomes, strict=True) if isinstance(outcome, int)]
-        )
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome
+        # A partition's writes are answered in order.
+        await asyncio.wait(copies[-1:])
+        errors = [copy.exception() for copy in copies]
+        await self._resolve([at for at, error in zip(fresh, errors, strict=True) if error is None])
+        for error in filter(None, errors):
+            raise error
 
     async def purge(self, parked: Sequence[Parked]) -> None:
         await self._resolve(list(await self._unresolved(parked)))

@@ -31,7 +31,7 @@ class History(NamedTuple):
 
     def to_headers(self) -> list[tuple[str, bytes]]:
         """The headers of a copy. Their size has a fixed bound."""
-        return [(f"{PREFIX}format", b"%d" % FORMAT)] + [
+        return [_FORMAT_HEADER] + [
             (name, str(value).encode(errors="replace")[:MAX_TEXT_BYTES])
             for name, value in zip(_HEADERS, self, strict=True)
             if value
@@ -40,8 +40,11 @@ class History(NamedTuple):
     @classmethod
     def from_headers(cls, headers: Iterable[tuple[object, object]]) -> Self:
         """Read a copy's headers. A bad value counts as absent."""
-        found = dict(headers)
-        return cls.from_row([found.get(name) for name in _HEADERS])
+        row: list[object] = list(NO_HISTORY)
+        for name, value in headers:
+            if (index := _POSITIONS.get(name)) is not None:
+                row[index] = _parse(value, NO_HISTORY[index])
+        return cls._make(row)
 
     def to_row(self) -> list[float]:
         """The numbers alone, for stored state. That state carries the format's version."""
@@ -56,6 +59,8 @@ class History(NamedTuple):
 
 
 _HEADERS = [PREFIX + field.replace("_", "-") for field in History._fields]
+_POSITIONS: dict[object, int] = {name: index for index, name in enumerate(_HEADERS)}
+_FORMAT_HEADER = f"{PREFIX}format", b"%d" % FORMAT
 # Far beyond any real count or date, and small enough for every conversion downstream.
 _MAX_NUMBER = 1e11
 

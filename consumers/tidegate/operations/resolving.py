@@ -22,6 +22,8 @@ _KEEPING_UP = {"flowing", "idle", "delayed", "running", "standby", "stopping", "
 _MERELY_BUSY = {"rate", "concurrency", "set_aside", "key_order", "tenant_cap", "lanes_full"}
 # Workers that always have a backlog still get the smallest batch this often.
 _LONGEST_YIELD = 1.0
+# For a batch to reach the workers, before their answer may double the next.
+_TO_ARRIVE = 0.01
 
 
 class Resolved(NamedTuple):
@@ -70,7 +72,7 @@ class WorkersPace:
         now = running_clock().now
         began, held_back = now(), False
         while not self._nobody:
-            await asyncio.sleep(TICK)
+            await asyncio.sleep(TICK if held_back else _TO_ARRIVE * (self._size < _LARGEST_BATCH))
             roll = await self._desk.ask(about=self._about)
             findings = [each.finding for each in roll.answers if each.finding and each.replay is None]
             if not findings and not roll.silent:
