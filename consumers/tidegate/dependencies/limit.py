@@ -50,6 +50,7 @@ class AdaptiveLimit:
         self._replicas = Replicas()
         self._wanted = self._peak = self._usual = float(self.limit)
         self._grew_from = 0.0
+        self._false_alarm = False
         self._target = TARGET
         self._stride = _DOUBLE
         self._hold_until = self._probe_at = self._trial_at = self._saturated_at = -math.inf
@@ -87,8 +88,8 @@ class AdaptiveLimit:
 
     @property
     def _margin(self) -> float:
-        """The extra evidence needed to probe early. Each replica's false alarm would cost all of them."""
-        return TARGET if self._replicas else 0
+        """The extra evidence needed to probe early: after a false alarm, or if one would cost each replica."""
+        return TARGET if self._replicas or self._false_alarm else 0
 
     def _run(self) -> Ticks[None]:
         gauge = self._gauge
@@ -214,6 +215,7 @@ class AdaptiveLimit:
         self._wanted = self._peak = self._usual = self._bounded(fitting)
         if self._replicas:
             self._hold_until = gauge.now + _HOLD
+        self._false_alarm = not surprise and (self._false_alarm or began < self._probe_at)
         rest = max(_PROBE_EVERY, _PROBE_REST * (gauge.now - began))
         unsure = shift > self._margin if self._replicas else surprise or base.error > NEAR
         self._probe_at = gauge.now + (rest / 3 if unsure else rest)

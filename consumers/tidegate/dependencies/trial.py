@@ -52,30 +52,34 @@ class Trial:
         first = yield from self._measure(self._usual)
         if self._upset(first):
             return None
-        best, lower = first, None
+        best, lower = yield from self._walk_down(first)
+        while first.limit <= best.limit < self._maximum and not self._upset(self._seen[-1]):
+            higher = yield from self._step_up(best, _STEP)
+            if (yield from self._has_room(best, higher)):
+                return self._gauge.limit, TARGET
+            if self._better(higher, best):
+                best = higher
+            elif best is first and lower.goodput > first.goodput and _gains(lower, higher):
+                best, first = lower, higher  # Each step's gain was within chance, but not that of both.
+            else:
+                break
+        # A stall or others' traffic can make a limit look worse than it is, so it gets a second look.
+        doubted = best.limit < first.limit and not self._homeward(best, first)
+        if best is first or (doubted and not _gains(best, (yield from self._measure(first.limit)))):
+            return None
+        # A target must stand clear of the baseline's error, and of what one permit changes.
+        least = min(max(_LOWEST, 2 * self._base.error, 1 / (best.limit + 1)), TARGET)
+        return best.limit, min(max(self._base.over(best), least), _HIGHEST)
+
+    def _walk_down(self, best: Window) -> Ticks[tuple[Window, Window]]:
+        """Returns the calls at the best limit, and those at the lowest that was tried."""
+        lower = best
         while (limit := math.floor(best.limit / _STEP)) and self._expected(best, limit) > -_LOWEST:
             lower = yield from self._measure(limit)
             if not self._better(lower, best):
                 break
             best = lower
-        # After a step down this takes a second look, since one stall can make a limit look worse than it is.
-        while best.limit < self._maximum and not self._upset(self._seen[-1]):
-            higher = yield from self._step_up(best, _STEP)
-            if (yield from self._has_room(best, higher)):
-                return self._gauge.limit, TARGET
-            if best.limit < first.limit:
-                best = best if _gains(best, higher, _LIKELY) else first
-            elif self._better(higher, best):
-                best = higher
-                continue
-            elif best is first and lower and lower.goodput > first.goodput and _gains(lower, higher):
-                best = lower  # Each step's gain was within chance, but not that of the two together.
-            break
-        if best is first:
-            return None
-        # A target must stand clear of the baseline's error, and of what one permit changes.
-        least = min(max(_LOWEST, 2 * self._base.error, 1 / (best.limit + 1)), TARGET)
-        return best.limit, min(max(self._base.over(best), least), _HIGHEST)
+        return best, lower
 
     def _has_room(self, first: Window, higher: Window) -> Ticks[bool]:
         """Whether there is no queue after all: the capacity has grown, or the baseline was too low."""
@@ -89,11 +93,14 @@ class Trial:
         return False
 
     def _better(self, there: Window, here: Window) -> bool:
-        over, expected = self._base.over(here), self._expected(here, there.limit)
-        if not self._usable(there) or expected > max(over, _HIGHEST):
+        too_long = there.limit > here.limit and self._expected(here, there.limit) > _HIGHEST
+        if too_long or not self._usable(there):
             return False
-        homeward = self._target != TARGET and abs(expected - TARGET) < abs(over - TARGET)
-        return not _gains(here, there, _LIKELY) if homeward else _gains(there, here)
+        return not _gains(here, there, _LIKELY) if self._homeward(there, here) else _gains(there, here)
+
+    def _homeward(self, there: Window, here: Window) -> bool:
+        nearer = abs(self._expected(here, there.limit) - TARGET) < abs(self._base.over(here) - TARGET)
+        return nearer and self._target != TARGET
 
     def _expected(self, window: Window, limit: int) -> float:
         """How far over the baseline latency would be at `limit`, if goodput stayed the same."""
