@@ -61,13 +61,18 @@ class Copy(KafkaMessage):
 
     def __init__(self, record: Record, partition: Partition) -> None:
         """Read a record of a side topic. One with no usable origin stands for itself."""
-        own = {name: value or b"" for name, value in record.headers if name.startswith(PREFIX)}
+        own, foreign = {}, []
+        for name, value in record.headers:
+            if name.startswith(PREFIX):
+                own[name] = value or b""
+            else:
+                foreign.append((name, value))
         origin = _ORIGIN_FORM.fullmatch(own.get(_ORIGIN, b""))
         timestamp = _TIMESTAMP_FORM.fullmatch(own.get(_TIMESTAMP, b""))
         history = History.from_headers(own.items())
         self.body = record.value
         self.key = record.key
-        self.headers = _foreign(record.headers)
+        self.headers = foreign
         self.history = None if history == NO_HISTORY else history
         self._at = record.offset
         self._weight = 1
@@ -100,8 +105,4 @@ def wrap(records: Iterable[Record], progress: "Progress") -> list[KafkaMessage]:
 def copy_headers(message: KafkaMessage, history: History) -> Headers:
     milliseconds = -1 if message._milliseconds is None else message._milliseconds
     own = [(_ORIGIN, message.id.encode()), (_TIMESTAMP, b"%d" % milliseconds), *history.to_headers()]
-    return [*_foreign(message.headers), *own]
-
-
-def _foreign(headers: Headers) -> Headers:
-    return [header for header in headers if not header[0].startswith(PREFIX)]
+    return [header for header in message.headers if not header[0].startswith(PREFIX)] + own

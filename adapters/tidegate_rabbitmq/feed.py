@@ -19,6 +19,9 @@ from tidegate_rabbitmq.stock import Stock
 MAX_PREFETCH = 0xFFFF
 # Acks wait this long for company, unless a quarter of the window is waiting.
 _ACK_DELAY = 0.002
+# Lanes confirm their copies in turn, which leaves gaps among the tags. The broker searches its unacked
+# messages for each single ack, so those wait this long for the gaps to close.
+_GAP_TIME = 0.5
 # How long acks are withheld so that a window fills. 20 ms does it on a backlogged queue; an ordered queue
 # cannot be cancelled without, so it waits as long as the promise of a prompt ack comfortably allows.
 _FILL_TIME, _ORDERED_FILL_TIME = 0.02, 0.25
@@ -48,6 +51,8 @@ class Feed:
         self.size = 0.0
         """The mean bytes of recent messages, or 0 before the first."""
         self.arrivals = 0
+        self.copying = 0
+        """How many are on their way to a lane."""
         self.prefetch = 0
         """Of the present consumer, or 0 without one."""
         self.arguments: Callable[[], dict[str, Any]] = dict
@@ -67,6 +72,7 @@ class Feed:
         self._timer: asyncio.Handle | None = None
         self._ages: deque[tuple[int, float]] = deque()
         self._commands, self._acked_at = 0, 0.0
+        self._gaps_since = math.inf
         channel.receive(self._on_messages)
 
     @property
@@ -264,19 +270,27 @@ class Feed:
         if self._must_stop():
             self._start_change()
         else:
-            self._send_acks()
+            self._send_acks(patient=bool(self.copying) and not self._changing)
             self._advance()
             self.on_acks()
 
-    def _send_acks(self) -> None:
+    def _send_acks(self, *, patient: bool = False) -> None:
         tags, self._released = self._released, []
         if not tags:
             return
         tags.sort()
-        self._used -= len(tags) - bisect.bisect(tags, self._retired_tag)
         contiguous = bisect.bisect(tags, next(iter(self.unacked), tags[-1]))
-        self.channel.ack(tags[contiguous - 1] if contiguous else 0, tags[contiguous:])
         now = time.monotonic()
+        self._gaps_since = min(self._gaps_since, now)
+        if patient and 0 < len(tags) - contiguous < self.prefetch // 2 and now < self._gaps_since + _GAP_TIME:
+            tags, self._released = tags[:contiguous], tags[contiguous:]
+            self._schedule(_FILL_TIME)
+            if not tags:
+                return
+        else:
+            self._gaps_since = math.inf
+        self._used -= len(tags) - bisect.bisect(tags, self._retired_tag)
+        self.channel.ack(tags[contiguous - 1] if contiguous else 0, tags[contiguous:])
         if now > self._acked_at + _SETTLING_TIME:
             self._commands = 0
         self._commands += 1 + len(tags) - contiguous

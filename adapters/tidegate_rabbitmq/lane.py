@@ -71,6 +71,8 @@ class Lane:
 
     def append(self, messages: Sequence[RabbitMessage]) -> None:
         self._outbox += messages
+        for message in messages:
+            message.feed.copying += 1
         self.stored += len(messages)
         self._activity += 1
         if self.writing is None:
@@ -175,4 +177,5 @@ class Lane:
             raise
         del self._outbox[: len(messages)]
         for message in messages:
+            message.feed.copying -= 1
             message.feed.release(message)

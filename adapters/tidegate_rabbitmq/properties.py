@@ -1,6 +1,7 @@
 """A message's encoded properties, read so that no producer can make the reading fail."""
 
 import contextlib
+import functools
 import struct
 from collections.abc import Iterable
 from typing import Any
@@ -51,11 +52,14 @@ def decode_entries(encoded: bytes, at: int, end: int) -> Headers:
 
 
 def encode_entries(headers: Iterable[tuple[str, bytes]]) -> bytes:
+    return b"".join([_entry_head(name, len(value)) + value for name, value in headers])
+
+
+@functools.lru_cache(maxsize=1024)
+def _entry_head(name: str, size: int) -> bytes:
     pieces: list[bytes] = []
-    for name, value in headers:
-        data.encode_short_string(pieces, name)
-        pieces += (b"x", len(value).to_bytes(4), value)
-    return b"".join(pieces)
+    data.encode_short_string(pieces, name)
+    return b"".join([*pieces, b"x", size.to_bytes(4)])
 
 
 def read_properties(encoded: bytes) -> BasicProperties:

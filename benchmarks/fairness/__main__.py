@@ -10,11 +10,13 @@ from collections import Counter
 from pathlib import Path
 
 from tests.brokers import running
-from tests.rigs import open_rig
+from tests.rigs import eventually, open_rig
 
-from .stage import Stage, record
+from .stage import MARKERS, PARTITIONS, Stage, record
 
 FLOOD = 100_000
+JOINING = 6
+"""Seconds for a worker to start, and for the group to rebalance."""
 
 
 async def load(stage, floods=1, count=FLOOD, keyed=False):
@@ -24,7 +26,7 @@ async def load(stage, floods=1, count=FLOOD, keyed=False):
 
 
 async def mark(stage, name):
-    await stage.rig.produce(stage.source, [record(name, 0)])
+    await stage.rig.produce(stage.source, [record(name, number, 0, keyed=True) for number in range(MARKERS)])
 
 
 async def behind(stage, *, ordered=False):
@@ -63,15 +65,28 @@ async def ordered_with_restarts(stage):
     # Order holds within a partition, so an account's messages must share one.
     await load(stage, keyed=True)
     lines = [await behind(stage, ordered=True)]
-    for round_, kill in enumerate([False, True], 1):
-        before = stage.repeats()
+
+    async def restart(*, kill):
         await stage.stop(kill=kill)
-        await mark(stage, f"marker{round_}")
         await stage.start(ordered=True)
+
+    async def join():
+        await stage.start(ordered=True)
+        await asyncio.sleep(JOINING)
+
+    changes = {
+        "a clean restart": lambda: restart(kill=False),
+        "kill -9": lambda: restart(kill=True),
+        "a second worker joined": join,
+        "the first left": stage.stop,
+    }
+    for round_, (how, change) in enumerate(changes.items(), 1):
+        before = stage.repeats()
+        await change()
+        await mark(stage, f"marker{round_}")
         await stage.passed(f"marker{round_}")
         await asyncio.sleep(1)
         p99, _ = await stage.quiet(4, first=1000 * round_)
-        how = "kill -9" if kill else "a clean restart"
         lines.append(f"after {how}: {stage.repeats() - before} repeated, quiet p99 {p99 * 1000:.0f} ms")
     return "; ".join([*lines, f"{stage.out_of_order()} out of order"])
 
@@ -93,7 +108,7 @@ async def weights(stage):
 async def lone_backlog(stage):
     await load(stage, count=20_000)
     await stage.start()
-    await stage.passed("flood0")
+    await eventually(stage.finishes)
     await asyncio.sleep(10)
     first = stage.finishes()[0].at
     return f"dependency {stage.use(first, first + 10):.0%} used over the first 10 s"
@@ -121,11 +136,12 @@ SCENARIOS += [million_flood, many_tenants]
 async def measure(kind, url, scenario):
     async with open_rig(kind, url) as rig:
         with tempfile.TemporaryDirectory() as folder:
-            stage = Stage(rig, await rig.source(partitions=4), Path(folder, "ledger"))
+            stage = Stage(rig, await rig.source(partitions=PARTITIONS), Path(folder, "ledger"))
             try:
                 return await scenario(stage)
             finally:
-                await stage.stop()
+                while stage.processes:
+                    await stage.stop()
 
 
 def main():

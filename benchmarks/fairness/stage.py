@@ -1,4 +1,4 @@
-"""One source, one worker process at a time, and the ledger of what it finished."""
+"""One source, its worker processes, and the ledger of what they finished."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,9 @@ import psutil
 from tests.rigs import Record, eventually
 
 ACCOUNTS = 200
+PARTITIONS = 4
+MARKERS = 12
+"""Their keys reach every partition."""
 SECONDS = 0.02
 
 
@@ -35,7 +38,7 @@ def record(tenant, number, seconds=SECONDS, size=1000, keyed=False):
 class Stage:
     def __init__(self, rig, source, ledger: Path):
         self.rig, self.source, self.ledger = rig, source, ledger
-        self.process = None
+        self.processes = []
         self.peak_memory = 0
         self._finishes, self._read = [], 0
         ledger.touch()
@@ -45,16 +48,18 @@ class Stage:
         env |= {"TIDEGATE_BROKER": self.rig.url, "TIDEGATE_GROUP": self.rig.group, "SOURCE": self.source}
         env |= {"LEDGER": str(self.ledger), "ORDERED": "yes" if ordered else ""}
         command = ["-m", "tidegate", "run", "benchmarks.fairness.worker", "--log-level", "warning"]
-        self.process = await asyncio.create_subprocess_exec(sys.executable, *command, env=env)
+        self.processes.append(await asyncio.create_subprocess_exec(sys.executable, *command, env=env))
 
     async def stop(self, *, kill=False):
-        if self.process and self.process.returncode is None:
-            (self.process.kill if kill else self.process.terminate)()
-            await self.process.wait()
+        """The oldest worker."""
+        if (process := self.processes.pop(0)).returncode is None:
+            (process.kill if kill else process.terminate)()
+            await process.wait()
 
     def finishes(self):
-        with contextlib.suppress(psutil.Error):
-            self.peak_memory = max(self.peak_memory, psutil.Process(self.process.pid).memory_info().rss)
+        for process in self.processes:
+            with contextlib.suppress(psutil.Error):
+                self.peak_memory = max(self.peak_memory, psutil.Process(process.pid).memory_info().rss)
         with self.ledger.open() as file:
             file.seek(self._read)
             for line in file.read().splitlines(keepends=True):
@@ -65,11 +70,13 @@ class Stage:
         return self._finishes
 
     async def passed(self, name):
-        """Wait for a marker behind everything sent so far. Returns seconds since the first finish."""
-        before = len(self.finishes())
-        await eventually(lambda: any(one.tenant == name for one in self.finishes()[before:]), timeout=300)
-        marker = next(one for one in self.finishes() if one.tenant == name)
-        return marker.at - self.finishes()[before].at
+        """Wait for the markers behind everything sent so far. Returns seconds since the first finish."""
+
+        def markers():
+            return {one.number: one.at for one in self.finishes() if one.tenant == name}
+
+        await eventually(lambda: len(markers()) == MARKERS, timeout=300)
+        return max(markers().values()) - self.finishes()[0].at
 
     async def quiet(self, seconds, first=0):
         """Send 40 messages a second from 20 tenants. Returns their p99, and the dependency's use."""

@@ -88,7 +88,7 @@ class AdaptiveLimit:
 
     @property
     def _margin(self) -> float:
-        """The extra evidence needed to probe early: after a false alarm, or if one would cost each replica."""
+        """Extra evidence needed to probe early: after a false alarm, or if one would cost every replica."""
         return TARGET if self._replicas or self._false_alarm else 0
 
     def _run(self) -> Ticks[None]:

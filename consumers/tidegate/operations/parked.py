@@ -72,7 +72,7 @@ class Chooser:
     async def choose(self, parking: Parking) -> AsyncIterator[Parked]:
         chosen, tests = 0, self._tests
         async for parked in parking:
-            if all(test(parked) for test in tests) and (
+            if (not tests or all(test(parked) for test in tests)) and (
                 self._tenant is None or await self._tenant_of(parked.message) == self._tenant
             ):
                 yield parked
