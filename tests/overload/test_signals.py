@@ -35,6 +35,7 @@ def test_healing_undoes_a_slowdown():
     [
         pytest.param(lambda now: [3.0] * (now % 3 == 0), id="always 3 s"),
         pytest.param(lambda now: [1e-6 if now < 30 else 1e-3] * 50, id="microseconds"),
+        pytest.param(lambda now: [1e-5] * 500 if now < 0.5 else [0.2] * 3, id="repeats first"),
         pytest.param(lambda now: [0.5 if now == 30 else 0.01] * 50, id="one stall"),
         pytest.param(lambda now: [Random(now).expovariate(5)] * (now % 1 == 0), id="few and uneven"),
     ],

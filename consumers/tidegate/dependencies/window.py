@@ -11,6 +11,8 @@ SLACK = 0.0005
 """Seconds added to every latency before two are compared, so that microsecond jitter means nothing."""
 _SAMPLE = 256
 """Latencies read from one tick. They give its mean to about 5%, in 15 µs."""
+_LEAST = 0.25
+"""Of the median: what a call counts as at least, so that a few which do nothing barely move the score."""
 _REMEMBERED = 5
 """Windows behind a `Shape`. Their median ignores the two that straddle a change in the dependency."""
 TELLING = 10
@@ -63,7 +65,8 @@ class Window:
         self.lost += len(calls.timeouts) + len(calls.push_backs) + calls.failures
         self.saturated |= calls.saturated
         self.samples += len(latencies)
-        roots = list(map(math.sqrt, latencies))
+        least = median_high(latencies) * _LEAST if latencies else 0.0
+        roots = [math.sqrt(latency if latency > least else least) for latency in latencies]
         self._roots += sum(roots)
         self._fourth_roots += sum(map(math.sqrt, roots))
         self._sum += sum(latencies)

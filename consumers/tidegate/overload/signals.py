@@ -23,6 +23,8 @@ _PERIOD = 0.45
 """Seconds between readings: every fifth tick."""
 _SHORTEST_NORM = 0.004
 """Latency is compared with at least this, since a busy machine delays any call by milliseconds."""
+_FIRST_CALLS = 1.0
+"""Seconds of calls that set no lasting norm. After a crash they are repeats, which may return at once."""
 _NORM_RISES = 200.0
 """Time constant in seconds: a tenfold slowdown reads as under 2x, and so NORMAL, within 5 minutes."""
 _NORM_FALLS = 20.0
@@ -56,6 +58,7 @@ class DependencySignals:
         self._count = 0
         self._fresh = False
         self._measured = -math.inf
+        self._began = math.inf
         self._readings = 0
 
     def measure(self, calls: Calls, now: float) -> dict[str, float]:
@@ -67,7 +70,7 @@ class DependencySignals:
             tick = _Tick(now, sample, succeeded, ended, timeouts, push_backs, calls.refusals, calls.retries)
             self._ticks.append(tick)
             self._count += ended
-            self._fresh = True
+            self._fresh, self._began = True, min(self._began, now)
         if not self._fresh or now - self._measured < _PERIOD:
             return {}
         elapsed, self._measured, self._fresh = now - self._measured, now, False
@@ -94,13 +97,14 @@ class DependencySignals:
         rank = math.floor(count / 2 - math.sqrt(count) + 0.5)
         if rank < 0 or count < 5:
             return readings
-        norm = max(median, 1e-6) if self.norm is None else self.norm
-        readings["latency_ratio"] = latencies[rank] / max(norm, _SHORTEST_NORM)
+        typical = max(median, _SHORTEST_NORM)
+        norm = typical if self.norm is None or self._ticks[0].at < self._began + _FIRST_CALLS else self.norm
+        readings["latency_ratio"] = latencies[rank] / norm
         self._readings += 1
         weight = min(elapsed, _WINDOW * 5) / (_NORM_RISES if median > norm else _NORM_FALLS)
         if readings["latency_ratio"] < 2:
             weight = max(weight, 1 / self._readings)
-        self.norm = norm * (max(median, 1e-6) / norm) ** weight
+        self.norm = norm * (typical / norm) ** weight
         return readings
 
 
