@@ -20,7 +20,8 @@ MAX_PREFETCH = 0xFFFF
 # Acks wait this long for company, unless a quarter of the window is waiting.
 _ACK_DELAY = 0.002
 # Lanes confirm their copies in turn, which leaves gaps among the tags. The broker searches its unacked
-# messages for each single ack, so those wait this long for the gaps to close.
+# messages for each single ack, so those wait this long for the gaps to close. Not on an ordered queue, where
+# a crash could then repeat a key's message without its later ones.
 _GAP_TIME = 0.5
 # How long acks are withheld so that a window fills. 20 ms does it on a backlogged queue; an ordered queue
 # cannot be cancelled without, so it waits as long as the promise of a prompt ack comfortably allows.
@@ -270,7 +271,7 @@ class Feed:
         if self._must_stop():
             self._start_change()
         else:
-            self._send_acks(patient=bool(self.copying) and not self._changing)
+            self._send_acks(patient=bool(self.copying) and not (self._changing or self._ordered))
             self._advance()
             self.on_acks()
 
