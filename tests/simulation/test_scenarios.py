@@ -94,3 +94,9 @@ def test_a_gradual_change_passes_through_the_values_between():
         400,
         20,
     ]
+
+
+def test_changes_a_second_apart_stay_apart():
+    fields = {"duration": 4, "dependencies": {"db": {}}, "sources": {"s": {"rate": 10}}}
+    scenario = Scenario.check(fields | {"changes": [{"at": 1.5}, {"at": 2.5}]}, "Scenario")
+    assert [phase.end for phase in simulate(scenario).dependencies["db"].phases] == [2, 3, 4]

@@ -108,12 +108,12 @@ class Scenario(Schema):
 
     def phases(self) -> list[tuple[int, int]]:
         """The stretches between changes, in whole seconds."""
-        return list(pairwise([0, *(round(change.at) for change in self.changes), round(self.duration)]))
+        return list(pairwise([0, *(_whole(change.at) for change in self.changes), _whole(self.duration)]))
 
     def at(self, time: float) -> State:
         state = State(dict(self.dependencies), dict(self.sources))
         for change in self.changes:
-            if (elapsed := time - round(change.at)) >= 0:
+            if (elapsed := time - _whole(change.at)) >= 0:
                 done = min((elapsed + 1) / change.over, 1) if change.over else 1
                 for name, model in change.dependencies.items():
                     state.dependencies[name] = _moved(state.dependencies[name], model, done)
@@ -143,6 +143,11 @@ def load_scenario(name: str) -> Scenario:
     if not path.suffix and not path.is_file():
         raise ConfigError(f"There is no scenario or file {name!r}{suggestion(plain, built_in())}")
     return Scenario.check(read_toml(path), name)
+
+
+def _whole(time: float) -> int:
+    """Halves go up, so that times a second apart stay apart. `round` takes both 1.5 and 2.5 to 2."""
+    return int(time + 0.5)
 
 
 def _known(kind: str, names: list[str], known: dict[str, Any]) -> None:
