@@ -238,3 +238,21 @@ async def test_a_deadline_is_read_in_any_common_spelling(app):
         await harness.send("in", "nonsense", headers={"by": "soon"})
         assert bodies(harness.handled) == [b"future"] * 5
         assert reasons(harness.parked) == ["expired"] * 4 + ["invalid"]
+
+
+async def test_a_retry_that_raises_is_logged_once_and_leaves_no_trouble(app, caplog):
+    failed = set()
+
+    @app.handler("s", retry=Retry(wait=lambda state: 1 / 0 if state.attempt_number else 0))
+    async def handle(body: bytes):
+        if body not in failed:
+            failed.add(body)
+            raise RuntimeError
+
+    async with Harness(app) as harness:
+        await harness.send("s", b"a")
+        await harness.send("s", b"b")
+        await harness.advance(30)
+        assert len(harness.handled) == 2
+        assert not harness.engine.intakes["s"].tally.troubles
+    assert caplog.text.count("raised ZeroDivisionError") == 1

@@ -1,24 +1,26 @@
 """Charging a failure to its message, unless an outage explains it."""
 
+import logging
+import math
 import random
 from typing import TYPE_CHECKING, NamedTuple
-
-from pydantic import ValidationError
 
 from tidegate.broker import DELAY_TIERS
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker
 from tidegate.dependencies.calls import TICK
 from tidegate.errors import describe
-from tidegate.history import MAX_TEXT_BYTES, History
-from tidegate.outcomes import Park
+from tidegate.history import History
 from tidegate.reasons import Reason
 from tidegate.retry import Retry
-from tidegate.runtime.tally import Tally
 from tidegate.scheduling.job import Job
 
 if TYPE_CHECKING:
     from tidegate.runtime.settlement import Settlement
+
+log = logging.getLogger("tidegate")
+
+_LOG_EVERY = 10.0
 
 
 class _Charge(NamedTuple):
@@ -31,11 +33,11 @@ class _Charge(NamedTuple):
 
 
 class Attempts:
-    def __init__(self, settlement: "Settlement", tally: Tally, clock: Clock) -> None:
+    def __init__(self, settlement: "Settlement", clock: Clock) -> None:
         self.doubted: list[_Charge] = []
         """Failures that will be charged, unless an outage turns out to have begun."""
         self._settlement = settlement
-        self._tally = tally
+        self._logged_at = -math.inf
         self._clock = clock
 
     def charge(self, job: Job, history: History, error: BaseException) -> None:
@@ -48,7 +50,9 @@ class Attempts:
         try:
             decision = job.route.handler.retry.decide(error, attempts, spent)
         except Exception as broken:
-            self._tally.trouble(Reason.ERROR, f"its Retry raised {describe(broken)}, so the default is used")
+            if now - self._logged_at >= _LOG_EVERY:
+                self._logged_at, name = now, job.route.handler.name
+                log.error("The Retry of %r raised %s, so the default is used", name, describe(broken))
             decision = Retry().decide(error, attempts, spent)
         if isinstance(decision, Reason):
             reason, wait = decision, None
@@ -94,17 +98,3 @@ class Attempts:
 
 def soon() -> float:
     return random.uniform(0.5, 1.0)
-
-
-def stored_text(error: BaseException) -> str:
-    """For the stored copy, which holds the payload anyway. Never for logs."""
-    if isinstance(error, ValidationError):
-        problems = error.errors(include_url=False, include_input=False)[:5]
-        text = "; ".join(f"{'.'.join(map(str, one['loc'])) or 'body'}: {one['msg']}" for one in problems)
-    else:
-        try:
-            text = str(error)
-        except Exception:
-            text = ""
-    name = type(error).__name__
-    return (text if isinstance(error, Park) else f"{name}: {text}" if text else name)[:MAX_TEXT_BYTES]

@@ -7,15 +7,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
+
 from tidegate.broker import DELAY_TIERS, delay_tier
 from tidegate.clock import Clock
 from tidegate.dependencies.calls import TICK
 from tidegate.errors import BrokerError, describe
-from tidegate.history import NO_HISTORY, History
+from tidegate.history import MAX_TEXT_BYTES, NO_HISTORY, History
 from tidegate.message import Message
 from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused
 from tidegate.reasons import Reason
-from tidegate.runtime.attempts import Attempts, soon, stored_text
+from tidegate.runtime.attempts import Attempts, soon
 from tidegate.runtime.tally import Action, Tally
 from tidegate.scheduling.job import Job
 
@@ -51,7 +53,7 @@ class Settlement:
         self._tally = tally
         self._clock = clock
         self._over_budget: deque[tuple[Job, History, str]] = deque()
-        self.attempts = Attempts(self, tally, clock)
+        self.attempts = Attempts(self, clock)
         self._refused_copies = 0
         self._survivors: dict[Hashable, bool] = {}
 
@@ -61,7 +63,7 @@ class Settlement:
         history = (job.history or NO_HISTORY)._replace(deaths=0, deaths_alone=0)
         if isinstance(error, Park):
             self.park(
-                job, history._replace(reason=Reason.REJECTED, error=stored_text(error)), describe(error)
+                job, history._replace(reason=Reason.REJECTED, error=_stored_text(error)), describe(error)
             )
         elif isinstance(error, Invalid):
             self.unusable(job, Fault(Reason.INVALID, error.__cause__))
@@ -71,7 +73,7 @@ class Settlement:
             reason = Reason.REFUSED if isinstance(error, Refused) else Reason.OVERLOADED
             self.defer(job, history, reason, soon() if error.retry_after is None else error.retry_after)
         else:
-            self.attempts.charge(job, history._replace(error=stored_text(error)), error)
+            self.attempts.charge(job, history._replace(error=_stored_text(error)), error)
 
     def resume(self, job: Job) -> None:
         """A job with a history has become the head of its key."""
@@ -184,7 +186,7 @@ class Settlement:
         if fault.reason is Reason.UNROUTED and job.route.settings.on_unrouted == "skip":
             self.drop(job, fault.reason)
             return
-        text, example = (stored_text(fault.error), describe(fault.error)) if fault.error else ("", "")
+        text, example = (_stored_text(fault.error), describe(fault.error)) if fault.error else ("", "")
         history = (job.history or NO_HISTORY)._replace(reason=fault.reason, error=text)
         self.park_in_budget(job, history, example)
 
@@ -227,3 +229,17 @@ def _spawn(job: Job, work: Coroutine[Any, Any, None]) -> None:
 
 def _identity(job: Job) -> Hashable:
     return job.message.id, hash(job.message.body)
+
+
+def _stored_text(error: BaseException) -> str:
+    """For the stored copy, which holds the payload anyway. Never for logs."""
+    if isinstance(error, ValidationError):
+        problems = error.errors(include_url=False, include_input=False)[:5]
+        text = "; ".join(f"{'.'.join(map(str, one['loc'])) or 'body'}: {one['msg']}" for one in problems)
+    else:
+        try:
+            text = str(error)
+        except Exception:
+            text = ""
+    name = type(error).__name__
+    return (text if isinstance(error, Park) else f"{name}: {text}" if text else name)[:MAX_TEXT_BYTES]
