@@ -36,6 +36,9 @@ class Handler:
     when: Sequence[object]
 
     def __post_init__(self) -> None:
+        self.names = [source for source in self.sources if isinstance(source, str)]
+        self.patterns = [source for source in self.sources if not isinstance(source, str)]
+        self.private_dependency = f"handler:{self.name}"
         self.threaded = not is_async(self.function)
         self.item, self.context_name = _read_signature(self.function, self.decoder is not None)
         if self.settings.batch_size is not None:
@@ -56,9 +59,7 @@ class Handler:
         """The values of `route_by` that it takes. With none, it takes what no other handler does."""
 
     def reads(self, source: str) -> bool:
-        return any(
-            name == source if isinstance(name, str) else name.fullmatch(source) for name in self.sources
-        )
+        return source in self.names or any(pattern.fullmatch(source) for pattern in self.patterns)
 
 
 def _read_signature(function: Callable[..., Any], has_decoder: bool) -> tuple[Any, str | None]:

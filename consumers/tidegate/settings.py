@@ -100,6 +100,14 @@ def sections_for(name: str, sections: Mapping[str, T]) -> list[T]:
     return [section for key, section in sections.items() if key in (name, plain(name))]
 
 
+def thresholds_for(name: str, default: Thresholds, sections: Mapping[str, Thresholds]) -> Thresholds:
+    """A signal's own thresholds with its sections over them, which together must still be in order."""
+    for section in sections_for(name, sections):
+        default = section.over(default)
+    values = {"signals": {name: default.model_dump(exclude_none=True)}}
+    return Settings.check(values, "With the thresholds that are left as they were").signals[name]
+
+
 def refuse_strays(table: str, sections: Collection[str], names: Collection[str]) -> None:
     for key in sections:
         if key not in names and key not in map(plain, names):

@@ -5,7 +5,8 @@ import pytest
 from tidegate.dependencies.calls import Calls
 from tidegate.overload.classifier import Classifier
 from tidegate.overload.levels import Level
-from tidegate.overload.signals import DependencySignals, ProcessSignals
+from tidegate.overload.process import ProcessSignals
+from tidegate.overload.signals import DependencySignals
 
 
 def levels(latencies_at, seconds):

@@ -35,9 +35,8 @@ async def examine(
     broker: Broker, settings: Settings, handlers: Sequence[Handler], dependencies: Iterable[Dependency]
 ) -> Checkup:
     """Creates nothing, and runs no handler, lifespan or signal."""
-    named = [source for handler in handlers for source in handler.sources]
-    names = [source for source in named if isinstance(source, str)]
-    patterns = [source for source in named if not isinstance(source, str)]
+    names = [name for handler in handlers for name in handler.names]
+    patterns = [pattern for handler in handlers for pattern in handler.patterns]
     existing = await broker.sources() if patterns else []
     names += [name for name in existing if any(pattern.fullmatch(name) for pattern in patterns)]
 

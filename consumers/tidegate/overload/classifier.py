@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tidegate.overload.levels import Level
 from tidegate.overload.thresholds import DEFAULTS, STABLE_FOR, Step, Thresholds
+from tidegate.settings import thresholds_for
 
 EXPIRY = 5.0
 """Seconds that a reading counts for. A paused handler brings no new ones, and must not stay paused."""
@@ -51,9 +52,12 @@ class Classifier:
             self.define(signal, DEFAULTS.get(signal, Thresholds()))
 
     def define(self, signal: str, thresholds: Thresholds) -> None:
-        merged = self._overrides.get(signal, Thresholds()).over(thresholds)
+        merged = thresholds_for(signal, thresholds, self._overrides)
         stable_for = STABLE_FOR if merged.stable_for is None else merged.stable_for
         self._rules[signal] = _Rule(merged.steps(), stable_for)
+
+    def steps(self, signal: str) -> list[Step]:
+        return self._rules[signal].steps
 
     def read(self, subject: str, readings: Mapping[str, float], now: float) -> None:
         for signal, value in readings.items():

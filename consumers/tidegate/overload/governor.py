@@ -17,10 +17,11 @@ from tidegate.errors import describe
 from tidegate.overload.classifier import Classifier
 from tidegate.overload.levels import PRIORITIES, Level
 from tidegate.overload.policy import Action, policy_table
-from tidegate.overload.signals import DependencySignals, ProcessSignals
+from tidegate.overload.process import ProcessSignals
+from tidegate.overload.signals import DependencySignals
 from tidegate.overload.thresholds import Thresholds
 from tidegate.reasons import Reason
-from tidegate.settings import DependencySettings, Settings, plain, sections_for
+from tidegate.settings import DependencySettings, Settings, sections_for
 
 log = logging.getLogger("tidegate")
 
@@ -50,12 +51,15 @@ class Governor:
         self.heard: Mapping[str, Level] = {}
         """The levels that other workers report for dependencies."""
         self.holds_messages = False
+        """Whether any are running or ready to: the memory that a pause in reading can still free."""
         self.added: list[Callable[[Bulkhead], None]] = []
         self.before_tick: list[Callable[[float], None]] = []
         self.after_tick: list[Callable[[float], None]] = []
         self.ticked_at = self.clock.now()
         self._signals: dict[str, DependencySignals] = {}
-        self._process = None if self.clock.virtual else ProcessSignals()
+        self._process = (
+            None if self.clock.virtual else ProcessSignals(memory_steps=self.classifier.steps("memory"))
+        )
         self._open_breakers: set[str] = set()
         self._memory_alert = False
         self._readers: list[asyncio.Task[None]] = []
@@ -73,8 +77,7 @@ class Governor:
         return self.bulkheads[name]
 
     def watch(self, name: str, signal: UserSignal) -> None:
-        override = self.settings.signals.get(plain(name), Thresholds())
-        self.classifier.define(name, override.over(signal.thresholds))
+        self.classifier.define(name, signal.thresholds)
         self._readers.append(self.loop.create_task(self._read(name, signal), context=contextvars.Context()))
 
     def level(self, subjects: Iterable[str]) -> Level:
@@ -144,7 +147,7 @@ class Governor:
             log.warning("The event loop stood still for %.1f s. Blocking code belongs in a plain `def`", lag)
         self.classifier.read(PROCESS, self._process.measure(now, lag, self.holds_messages), now)
         if self._process.memory_alert and not self._memory_alert:
-            log.error("Memory is near its limit, and buffered messages are not the cause")
+            log.error("Memory is near its limit, and pausing would free none of it. Carrying on")
         self._memory_alert = self._process.memory_alert
 
     async def _read(self, name: str, signal: UserSignal) -> None:

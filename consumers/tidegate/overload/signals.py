@@ -1,14 +1,8 @@
-"""The built-in signals of a dependency and of the process."""
+"""The built-in signals of a dependency."""
 
 import math
-import time
 from collections import deque
-from functools import cache
-from pathlib import Path
-from statistics import median_low
 from typing import NamedTuple
-
-import psutil
 
 from tidegate.dependencies.calls import Calls
 from tidegate.dependencies.window import thinned
@@ -29,14 +23,6 @@ _NORM_RISES = 200.0
 """Time constant in seconds: a tenfold slowdown reads as under 2x, and so NORMAL, within 5 minutes."""
 _NORM_FALLS = 20.0
 """Time constant in seconds: slow enough that the limit's short probes do not become the norm."""
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
-    "memory": (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
-}
 
 
 class _Tick(NamedTuple):
@@ -106,54 +92,3 @@ class DependencySignals:
             weight = max(weight, 1 / self._readings)
         self.norm = norm * (typical / norm) ** weight
         return readings
-
-
-class ProcessSignals:
-    def __init__(self, root: Path = Path("/")) -> None:
-        self.memory_alert = False
-        """Memory is nearly full although our buffers are empty, so pausing would free nothing."""
-        self._root = root
-        self._lags: deque[float] = deque(maxlen=5)
-        self._measured = -math.inf
-        self._cpu = time.process_time()
-
-    def measure(self, now: float, loop_lag: float, buffered: bool) -> dict[str, float]:
-        # The median of five ticks: one long pause, such as an import, is over by the time it is seen.
-        self._lags.append(loop_lag)
-        readings = {"loop_lag": median_low([*self._lags, 0, 0, 0, 0][:5])}
-        if (elapsed := now - self._measured) >= 1:
-            cpu, memory = time.process_time(), _memory(self._root)
-            self.memory_alert = memory >= 0.8 and not buffered
-            readings |= {"cpu": (cpu - self._cpu) / elapsed, "memory": 0.0 if self.memory_alert else memory}
-            self._measured, self._cpu = now, cpu
-        return readings
-
-
-def _memory(root: Path) -> float:
-    """The share in use of the tightest cgroup limit, less reclaimable cache; else ours of the machine's."""
-    machine = psutil.virtual_memory().total
-    shares = [psutil.Process().memory_info().rss / machine]
-    for folder, limit_file, usage_file, cache_keys in _memory_cgroups(root):
-        try:
-            limit = int((folder / limit_file).read_text())
-            if 0 < limit < machine:
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                reclaimable = sum(int(stat.get(key, 0)) for key in cache_keys)
-                shares.append((int((folder / usage_file).read_text()) - reclaimable) / limit)
-        except (OSError, ValueError):  # No such group in this container, or its limit is "max".
-            continue
-    return max(shares)
-
-
-@cache
-def _memory_cgroups(root: Path) -> list[tuple[Path, str, str, tuple[str, str]]]:
-    """This process's cgroup and its ancestors, of either version, with the files that describe them."""
-    membership = root / "proc/self/cgroup"
-    found = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers in _CGROUP_FILES:
-            own = Path(path.lstrip("/"))
-            mount = root / "sys/fs/cgroup" / controllers
-            found += [(mount / group, *_CGROUP_FILES[controllers]) for group in (own, *own.parents)]
-    return found

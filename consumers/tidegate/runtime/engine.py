@@ -68,9 +68,8 @@ class Engine:
 
     async def start(self) -> None:
         """Read every source that the handlers name, and keep looking for those that match their patterns."""
-        sources = [source for handler in self.handlers for source in handler.sources]
-        names = [source for source in sources if isinstance(source, str)]
-        patterns = len(names) < len(sources)
+        names = [name for handler in self.handlers for name in handler.names]
+        patterns = any(handler.patterns for handler in self.handlers)
         if patterns:
             names += self._matching(await self.broker.sources())
         await self._subscribe_all([self.prepare(name) for name in dict.fromkeys(names)])
@@ -177,7 +176,7 @@ class Engine:
     def _own_bulkhead(self, handler: Handler, limit: int | None, *, measured: bool) -> Bulkhead:
         """A handler's private dependency. Its sources share it, unless one is given its own limit."""
         if (handler, limit) not in self._own:
-            name = f"handler:{handler.name}"
+            name = handler.private_dependency
             if name in self.governor.bulkheads:
                 name += f":{len(self._own) + 1}"
             default = _THREAD_CONCURRENCY if handler.threaded else _ASYNC_CONCURRENCY
@@ -203,7 +202,10 @@ class Engine:
         for job in self.workers.jobs():
             job.route.running += len(job.members)
         self.steering.observe(self.routes, now)
-        self.governor.holds_messages = any(bulkhead.waiting for bulkhead in self.governor.bulkheads.values())
+        self.governor.holds_messages = any(
+            route.running or (not route.paused and (route.queue.ring or route.retries))
+            for route in self.routes
+        )
 
     def _steer(self, now: float) -> None:
         self._ticks += 1

@@ -39,7 +39,7 @@ def why_not_ready(engine: Engine | None) -> str | None:
     if not engine.broker.connected or any(Reason.DISCONNECTED in intake.tally.troubles for intake in intakes):
         return "disconnected from the broker"
     # Sources that match a pattern come and go.
-    named = {source for handler in engine.handlers for source in handler.sources if isinstance(source, str)}
+    named = {name for handler in engine.handlers for name in handler.names}
     if (named and not intakes) or any(one.subscription is None and one.name in named for one in intakes):
         return "starting"
     return why_not_alive(engine)
