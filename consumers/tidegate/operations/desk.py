@@ -1,12 +1,13 @@
 """The operator's end of the fleet channel: giving orders, and asking the workers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from tidegate.broker import Broker
 from tidegate.clock import running_clock
+from tidegate.errors import BrokerError
 from tidegate.operations import wire
 from tidegate.operations.channel import Channel, send
 from tidegate.operations.orders import Order, new_id
@@ -16,6 +17,10 @@ from tidegate.operations.wire import MOST_WORKERS, Answer, Ask, Beat, Question
 ANSWER_WITHIN = 2.0
 # A worker that has not answered by then may have heard the question before the order, or not at all.
 _ASK_AGAIN_AFTER = 0.75
+# An operator whose clock is ahead must not erase an order that the workers still obey.
+_ERASE_AFTER = 3600.0
+# A change leaves two orders at most, so this soon catches up, and takes a fraction of a second.
+_ERASED_AT_ONCE = 100
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,8 @@ class Desk:
         def obeys(answer: Answer) -> bool:
             return all(answer.orders.get(key) == (order and order.id) for key, order in changes.items())
 
-        roll = await self.ask(enough=obeys)
+        async with self._erasing_expired(spare=changes):
+            roll = await self.ask(enough=obeys)
         after = {order.key: order for order in self.orders()} | dict(changes)
         return Receipt(
             given=[order for order in changes.values() if order],
@@ -106,6 +112,31 @@ class Desk:
             obeyed=[answer.worker for answer in roll.answers if obeys(answer)],
             unconfirmed=[answer.worker for answer in roll.answers if not obeys(answer)] + roll.silent,
         )
+
+    @asynccontextmanager
+    async def _erasing_expired(self, spare: Collection[str]) -> AsyncIterator[None]:
+        """The channel cannot compare and set, so a renewal that crosses its key's erasure is given again.
+
+        The block must make a round trip through the channel, by which time both have been heard.
+        """
+        channel, long_ago = self.channel, running_clock().wall() - _ERASE_AFTER
+        old = [key for key, until in channel.book.expired.items() if until <= long_ago and key not in spare]
+        del old[_ERASED_AT_ONCE:]
+        erased: list[str] = []
+        renewed: dict[str, Order] = {}
+        channel.on_orders = lambda: renewed.update(
+            {key: one for key in erased if (one := channel.book.get(key))}
+        )
+        # The change itself is stored, and the next one erases what this one could not.
+        with suppress(BrokerError):
+            for key in old:
+                if key in channel.book.expired:
+                    erased.append(key)
+                    await send(channel.broker, key, None, keep=True)
+        yield
+        for key, order in list(renewed.items()):
+            if channel.book.get(key) is None:
+                await send(channel.broker, key, order.pack(), keep=True)
 
     def _silent(self) -> list[str]:
         return sorted(self._expected - self._answers.keys() - self._left)

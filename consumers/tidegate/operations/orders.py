@@ -71,15 +71,22 @@ class Order(Value):
 
 class OrderBook:
     def __init__(self) -> None:
+        self.expired: dict[str, float] = {}
+        """When each order ended that the broker still keeps."""
         self._orders: dict[str, Order] = {}
         self._warned = False
 
     def hear(self, key: str, value: bytes | None) -> None:
         self._orders.pop(key, None)
+        self.expired.pop(key, None)
         if value is None:
             return
         order = Order.unpack(value)
-        if order is not None and order.key == key and len(self._orders) < _MOST:
+        if order is not None and order.key != key:
+            order = None
+        if order is not None and order.until and order.until <= running_clock().wall():
+            self._note_expired(key, order.until)
+        elif order is not None and len(self._orders) < _MOST:
             self._orders[key] = order
         elif not self._warned:
             self._warned = True
@@ -87,13 +94,23 @@ class OrderBook:
 
     def drop_expired(self, wall: float) -> bool:
         """Returns whether any had expired."""
-        expired = [key for key, order in self._orders.items() if order.until and order.until <= wall]
-        for key in expired:
+        ended = {
+            key: order.until for key, order in self._orders.items() if order.until and order.until <= wall
+        }
+        for key, until in ended.items():
             del self._orders[key]
-        return bool(expired)
+            self._note_expired(key, until)
+        return bool(ended)
+
+    def get(self, key: str) -> Order | None:
+        return self._orders.get(key)
 
     def __iter__(self) -> Iterator[Order]:
         return iter(self._orders.values())
+
+    def _note_expired(self, key: str, until: float) -> None:
+        if len(self.expired) < _MOST:
+            self.expired[key] = until
 
 
 def new_order(kind: Kind, duration: DurationLike | None, **fields: Any) -> dict[str, Order | None]:
