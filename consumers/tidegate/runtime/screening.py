@@ -100,8 +100,7 @@ class Screen:
                 settlement.drop(job, Reason.EXPIRED)
             else:
                 settlement.park(job, history._replace(reason=Reason.EXPIRED))
-        elif costly and (job.key is not None or route.is_replay):
-            # A replay may have ended by the time that a parked one could return.
+        elif costly and job.key is not None:
             self.waiting.append(job)
         elif costly:
             settlement.park(job, history._replace(reason=Reason.COSTLY))

@@ -3,8 +3,15 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    contextmanager,
+    suppress,
+)
 
 log = logging.getLogger("tidegate")
 
@@ -12,16 +19,15 @@ _SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
 @contextmanager
-def stopped_by_signals(stop: asyncio.Event, grace: float) -> Iterator[None]:
-    """The first signal sets `stop`, and a second one ends the process."""
+def on_first_signal(act: Callable[[], object]) -> Iterator[None]:
+    """The first SIGTERM or SIGINT calls `act`, and a second one ends the process."""
     loop = asyncio.get_running_loop()
 
     def on_signal() -> None:
-        log.info("Stopping: running handlers have %g s to finish", grace)
         for number in _SIGNALS:
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)
-        stop.set()
+        act()
 
     with ExitStack() as stack:
         for number in _SIGNALS:
@@ -32,6 +38,14 @@ def stopped_by_signals(stop: asyncio.Event, grace: float) -> Iterator[None]:
                 stack.callback(signal.signal, number, before)
                 stack.callback(loop.remove_signal_handler, number)
         yield
+
+
+def stopped_by_signals(stop: asyncio.Event, grace: float) -> AbstractContextManager[None]:
+    def begin() -> None:
+        log.info("Stopping: running handlers have %g s to finish", grace)
+        stop.set()
+
+    return on_first_signal(begin)
 
 
 async def run_until(stop: asyncio.Event, running: AbstractAsyncContextManager[None]) -> None:
