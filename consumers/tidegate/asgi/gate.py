@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from tidegate.app import App
 from tidegate.asgi import http
-from tidegate.asgi.claim import Claim
+from tidegate.asgi.admission import Admission
 from tidegate.asgi.exchange import Exchange
 from tidegate.asgi.http import Application, Receive, Scope, Send
 from tidegate.asgi.latency import Latencies, shape
@@ -23,12 +23,12 @@ from tidegate.asgi.rules import Cost, Options, Pattern, Rule
 from tidegate.dependencies.calls import TICK
 from tidegate.dependencies.dependency import RUNNER, Dependency
 from tidegate.errors import ConfigError
+from tidegate.operations.naming import dependency_name
 from tidegate.outcomes import Overloaded, Refused
 from tidegate.overload.levels import PRIORITIES, Priority
 from tidegate.overload.policy import REDUCED_SHARE
 from tidegate.overload.thresholds import DEFAULTS, STABLE_FOR
 from tidegate.reasons import Reason
-from tidegate.schema import suggestion
 from tidegate.units import DurationLike
 
 log = logging.getLogger("tidegate")
@@ -41,8 +41,6 @@ ADMITTED = "admitted"
 # As often as a dependency's latency is read.
 _READ_EVERY = 0.5
 _LOG_EVERY = 10.0
-# A dependency may name any time; a client is told to stay away for no more than this.
-_LONGEST_RETRY_AFTER = 3600
 # A job that last passed long ago has been idle rather than working, so its rest is capped.
 _LONGEST_REST = 5.0
 _PASSED_AT: ContextVar[float] = ContextVar("tidegate_passed_at", default=math.inf)
@@ -116,12 +114,12 @@ class Gate(Collector):
         # Even a job that never waits must let the loop run, or no level could rise.
         await asyncio.sleep(0)
         while True:
-            claim = Claim(self._app.governor(), rank, names)
-            action = claim.ask(now())
+            admission = Admission(self._app.governor(), rank, names)
+            action = admission.ask(now())
             if action == "reduced" and worked and not names:
                 await asyncio.sleep(worked * (1 / REDUCED_SHARE - 1))
                 worked = 0
-            elif action == "pause" or (action == "reduced" and not claim.fits_reduced()):
+            elif action == "pause" or (action == "reduced" and not admission.fits_reduced()):
                 await asyncio.sleep(TICK)
             else:
                 _PASSED_AT.set(now())
@@ -149,10 +147,10 @@ class Gate(Collector):
             await application(scope, receive, send)
             return
         rule = next((rule for rule in self._rules if rule.pattern.matches(method, path)), self._other)
-        claim, shaped = Claim(self._app.governor(), rule.rank, rule.uses), shape(method, path)
-        if reason := self._refusal(rule, claim, scope, shaped):
+        admission, shaped = Admission(self._app.governor(), rule.rank, rule.uses), shape(method, path)
+        if reason := self._refusal(rule, admission, scope, shaped):
             # The level needs this long to step down, and the spread keeps clients from returning together.
-            await self._refuse(send, rule, reason, STABLE_FOR * claim.level * random.uniform(0.5, 1.5))
+            await self._refuse(send, rule, reason, STABLE_FOR * admission.level * random.uniform(0.5, 1.5))
             return
 
         async def overloaded(error: Overloaded) -> None:
@@ -162,26 +160,26 @@ class Gate(Collector):
         rule.counts[ADMITTED] += 1
         measure = partial(self._latencies.add, scope, shaped, rule.uses)
         answered = measure if rule.options.measured else lambda status, latency: None
-        token = RUNNER.set(claim)
+        token = RUNNER.set(admission)
         try:
-            exchange = Exchange(receive, send, claim.governor.clock.now, answered, overloaded)
+            exchange = Exchange(receive, send, admission.governor.clock.now, answered, overloaded)
             await exchange.serve(application, scope)
         finally:
             RUNNER.reset(token)
 
-    def _refusal(self, rule: Rule, claim: Claim, scope: Scope, shaped: str) -> str | None:
-        now = claim.governor.clock.now()
+    def _refusal(self, rule: Rule, admission: Admission, scope: Scope, shaped: str) -> str | None:
+        now = admission.governor.clock.now()
         left = min(http.time_left(scope, self._deadline_header), rule.options.deadline or math.inf)
         # With capacity to spare, even a poor chance is worth taking.
-        if left <= (self._latencies.expected(shaped, now) if claim.level else 0):
+        if left <= (self._latencies.expected(shaped, now) if admission.level else 0):
             return Reason.EXPIRED
         retry = bool(http.whole_number(http.header(scope, self._retry_header)))
-        return rule.refusal(claim, scope, now, retry=retry)
+        return rule.refusal(admission, scope, now, retry=retry)
 
     async def _refuse(self, send: Send, rule: Rule, reason: str, wait: float) -> None:
         rule.counts[str(reason)] += 1
         self._unlogged[f"{rule.pattern.text} ({reason})"] += 1
-        await http.send_problem(send, reason, min(max(1, math.ceil(wait)), _LONGEST_RETRY_AFTER))
+        await http.send_problem(send, reason, max(1, math.ceil(wait)))
 
     def _read(self) -> None:
         """It has a reading for several subjects, so it gives them to the classifier itself."""
@@ -196,12 +194,7 @@ class Gate(Collector):
 
     def _names(self, uses: Uses) -> tuple[str, ...]:
         several = uses if isinstance(uses, list | tuple | set | frozenset) else [uses]
-        names = tuple(one.name if isinstance(one, Dependency) else str(one) for one in several)
-        for name in names:
-            if name not in self._app.dependencies:
-                hint = suggestion(name, list(self._app.dependencies))
-                raise ConfigError(f"uses=: the app has no dependency {name!r}{hint}")
-        return names
+        return tuple(dependency_name(one, self._app.dependencies, "uses=") for one in several)
 
 
 def _header_name(option: str, name: str) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic import Field
 
-from tidegate.asgi.claim import Claim
+from tidegate.asgi.admission import Admission
 from tidegate.asgi.http import RETRY, Scope, body_size, segments
 from tidegate.errors import ConfigError, describe
 from tidegate.overload.levels import PRIORITIES, Priority
@@ -73,10 +73,10 @@ class Rule:
         self._fresh_at = -math.inf
         self._cost_failed = False
 
-    def refusal(self, claim: Claim, scope: Scope, now: float, *, retry: bool) -> str | None:
+    def refusal(self, admission: Admission, scope: Scope, now: float, *, retry: bool) -> str | None:
         """Why the policy keeps this request out, or `None`."""
-        level, action = claim.level, claim.ask(now)
-        row = claim.governor.policy[level]
+        level, action = admission.level, admission.ask(now)
+        row = admission.governor.policy[level]
         if action == "pause":
             return Reason.LEVEL
         if row.costly == "park" and self._is_costly(scope):
@@ -84,7 +84,7 @@ class Rule:
         budgeted = retry and level and now - self._fresh_at < _FRESH_FOR
         if budgeted and self._retry_credit < 1:
             return RETRY
-        if action == "reduced" and not (claim.fits_reduced() if self.uses else self._has_turn()):
+        if action == "reduced" and not (admission.fits_reduced() if self.uses else self._has_turn()):
             return Reason.LEVEL
         if level:
             earned = row.retries if self.rank else row.urgent_retries

@@ -1,9 +1,10 @@
 """Checks what an operator typed against what the app has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from tidegate.broker import Broker
+from tidegate.dependencies.dependency import Dependency
 from tidegate.errors import ConfigError
 from tidegate.handler import BROKER_ORDER, Handler
 from tidegate.schema import suggestion
@@ -18,17 +19,27 @@ _LONGEST_NAME = 1000
 
 def handler_of(handlers: Sequence[Handler], source: str) -> Handler:
     """Handlers that share a source agree on its tenants and its order, so the first stands for all."""
-    for handler in handlers:
-        if handler.reads(name("source", source)):
-            return handler
+    return handlers_of(handlers, source)[0]
+
+
+def handlers_of(handlers: Sequence[Handler], source: str) -> list[Handler]:
+    if found := [handler for handler in handlers if handler.reads(name("source", source))]:
+        return found
     known = [getattr(each, "pattern", each) for handler in handlers for each in handler.sources]
     raise ConfigError(f"No handler reads {source!r}{suggestion(source, list(map(str, known)))}")
 
 
+def dependency_name(given: object, known: Collection[str], where: str = "") -> str:
+    """Of a `Dependency` or a name, which must be among those known."""
+    found = given.name if isinstance(given, Dependency) else str(given)
+    if found not in known:
+        start = f"{where}: the" if where else "The"
+        raise ConfigError(f"{start} app has no dependency {found!r}{suggestion(found, list(known))}")
+    return found
+
+
 def check_dependency(app: "App", name: str, concurrency: int | None) -> None:
-    known = [*app.dependencies, *(f"handler:{handler.name}" for handler in app.handlers)]
-    if name not in known:
-        raise ConfigError(f"The app has no dependency {name!r}{suggestion(name, known)}")
+    dependency_name(name, [*app.dependencies, *(handler.private_dependency for handler in app.handlers)])
     if concurrency is not None and name in app.dependencies:
         own = app.dependencies[name].settings.overlaid(*sections_for(name, app.settings.dependencies))
         if own.adaptive and concurrency > own.max_concurrency:

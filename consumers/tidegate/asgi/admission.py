@@ -9,7 +9,7 @@ from tidegate.overload.levels import Level
 from tidegate.overload.policy import REDUCED_SHARE, Action
 
 
-class Claim:
+class Admission:
     """It is also a `Runner`, which gives its priority to `call()` blocks and its level to features."""
 
     def __init__(self, governor: Governor, rank: int, uses: Sequence[str]) -> None:
