@@ -15,6 +15,8 @@ from tidegate.dependencies.dependency import Dependency
 from tidegate.errors import ConfigError, TidegateError
 from tidegate.handler import Handler
 from tidegate.operations.api import Operations
+from tidegate.operations.member import Member
+from tidegate.operations.naming import dependency_name
 from tidegate.overload.classifier import EXPIRY
 from tidegate.overload.feature import Feature
 from tidegate.overload.governor import PROCESS, Governor, UserSignal
@@ -25,9 +27,8 @@ from tidegate.router import Router
 from tidegate.runtime.calling import Middleware
 from tidegate.runtime.engine import Engine
 from tidegate.runtime.shutdown import run_until, stopped_by_signals
-from tidegate.schema import suggestion
 from tidegate.selectors import as_name
-from tidegate.settings import DependencySettings, Settings, load_settings, refuse_strays
+from tidegate.settings import DependencySettings, Settings, load_settings, refuse_strays, thresholds_for
 from tidegate.telemetry.server import serving
 from tidegate.telemetry.tracing import publish, tracing_middleware
 from tidegate.units import DurationLike, seconds
@@ -51,6 +52,8 @@ class App(Router, Operations):
         url = None if self._adapter else broker
         self._code = Settings.check({"broker": url, "group": group, **settings}, "App")
         self._settings: Settings | None = None
+        self._file: ConfigFile = None
+        self._overrides = Settings.check({}, "Settings")
         self.dependencies: dict[str, Dependency] = {}
         self.engine: Engine | None = None
         """Set while the app is running."""
@@ -94,7 +97,7 @@ class App(Router, Operations):
         name: str,
         read: Callable[[], float | Awaitable[float | None] | None],
         *,
-        dependency: Dependency | None = None,
+        dependency: Dependency | str | None = None,
         every: DurationLike = 1.0,
         **thresholds: DurationLike,
     ) -> None:
@@ -108,9 +111,12 @@ class App(Router, Operations):
         if not 0 < seconds(every) < EXPIRY:
             raise ConfigError(f"Signal {name!r}: every= must be under {EXPIRY:g} s, when a reading expires")
         checked = Settings.check({"signals": {name: thresholds}}, "App").signals[name]
-        self._signals[name] = UserSignal(
-            read, checked, dependency.name if dependency else PROCESS, seconds(every)
+        subject = (
+            PROCESS
+            if dependency is None
+            else dependency_name(dependency, self.dependencies, f"Signal {name!r}")
         )
+        self._signals[name] = UserSignal(read, checked, subject, seconds(every))
         if self._governor is not None:
             self._governor.watch(name, self._signals[name])
 
@@ -143,8 +149,13 @@ class App(Router, Operations):
         return self._settings or self.configure()
 
     def configure(self, file: ConfigFile = None, **overrides: Any) -> Settings:
-        """Read the settings again, from `file` if given. `overrides` win over everything."""
-        self._settings = load_settings(self._code, file).overlaid(Settings.check(overrides, "Settings"))
+        """Read the settings again, from `file` if given. `overrides` win over everything.
+
+        The file and the overrides of earlier calls stay, unless this one replaces them.
+        """
+        file, given = file or self._file, self._overrides.overlaid(Settings.check(overrides, "Settings"))
+        self._settings = load_settings(self._code, file).overlaid(given)
+        self._file, self._overrides = file, given
         return self._settings
 
     def check(self) -> None:
@@ -153,16 +164,14 @@ class App(Router, Operations):
             raise ConfigError("The app has no handlers: decorate a function with @app.handler(SOURCE)")
         for handler in self.handlers:
             for used in handler.uses:
-                name = used if isinstance(used, str) else used.name
-                if name not in self.dependencies:
-                    hint = suggestion(name, list(self.dependencies))
-                    raise ConfigError(f"Handler {handler.name!r}: the app has no dependency {name!r}{hint}")
-        sources = [source for handler in self.handlers for source in handler.sources]
-        if all(isinstance(source, str) for source in sources):
-            refuse_strays("sources", self.settings.sources, list(map(str, sources)))
-        private = [f"handler:{handler.name}" for handler in self.handlers]
+                dependency_name(used, self.dependencies, f"Handler {handler.name!r}")
+        if not any(handler.patterns for handler in self.handlers):
+            names = [name for handler in self.handlers for name in handler.names]
+            refuse_strays("sources", self.settings.sources, names)
+        private = [handler.private_dependency for handler in self.handlers]
         refuse_strays("dependencies", self.settings.dependencies, [*self.dependencies, *private])
         refuse_strays("signals", self.settings.signals, [*DEFAULTS, *self._signals])
+        self._check_thresholds()
 
     def governor(self) -> Governor:
         """The limits and levels on the running loop. They start on first use, with or without a broker."""
@@ -173,6 +182,7 @@ class App(Router, Operations):
             return governor
         if loop is None:
             raise TidegateError("Dependencies and features need a running event loop: use app.running()")
+        self._check_thresholds()
         governor = self._governor = Governor(self.settings)
         for dependency in self.dependencies.values():
             governor.add(dependency.name, dependency.settings)
@@ -192,6 +202,8 @@ class App(Router, Operations):
         """Keep a connection open, to publish many messages from an app that is not running."""
         if self._connection is None or not self._connection.users:
             self._connection = Connection(self.settings, self._adapter, broker, self._connection)
+        elif broker is not None and broker is not self._connection.broker:
+            raise TidegateError("The app is connected to another broker: leave `app.connected()` first")
         return self._connection.use()
 
     async def publish(
@@ -237,11 +249,15 @@ class App(Router, Operations):
 
     @asynccontextmanager
     async def prepared(
-        self, broker: Broker | None = None, replay: str | None = None
+        self,
+        broker: Broker | None = None,
+        replay: str | None = None,
+        replay_metrics: tuple[str, int] | None = None,
     ) -> AsyncIterator[Engine]:
         """An engine that is connected and inside the lifespans, and reads nothing yet.
 
-        `replay` is the name under which the fleet sees it, if it is not a live worker.
+        `replay` is the name under which the fleet sees it, if it is not a live worker. It serves
+        `replay_metrics`, since the port in the settings is a live worker's, which may be on this host.
         """
         if self.engine is not None:
             raise TidegateError("The app is running already")
@@ -254,10 +270,17 @@ class App(Router, Operations):
                 await stack.enter_async_context(lifespan())
             middleware = [*tracing_middleware(connected, self.settings), *self._middleware]
             engine = self.engine = Engine(connected, governor, self.handlers, middleware)
-            await stack.enter_async_context(serving(engine))
-            await stack.enter_async_context(self.joined(engine, replay))
+            await stack.enter_async_context(
+                serving(engine, self.settings.metrics if replay is None else replay_metrics)
+            )
+            # Joined before the engine reads anything, and left once it has drained.
+            await stack.enter_async_context(Member(engine, replay).joined())
             stack.push_async_callback(engine.stop, self.settings.grace)
             yield engine
+
+    def _check_thresholds(self) -> None:
+        for name, own in (DEFAULTS | {name: one.thresholds for name, one in self._signals.items()}).items():
+            thresholds_for(name, own, self.settings.signals)
 
     def _retire(self, governor: Governor) -> None:
         governor.close()

@@ -21,20 +21,20 @@ class Connection:
         self.users = 0
         self._url = settings.broker if override is None else None
         if override is not None:
-            self._broker: Broker = override
+            self.broker: Broker = override
         elif self._url is None:
             if adapter is None:
                 raise ConfigError("No broker is set: pass its URL to App(), or set TIDEGATE_BROKER")
-            self._broker = adapter
+            self.broker = adapter
         elif adapter is not None:
             raise ConfigError(
                 "The app has an adapter object, whose options a broker URL would drop: set one only"
             )
         elif previous is not None and previous._url == self._url:
             # The same adapter again, because an embedded broker keeps its messages in it.
-            self._broker = previous._broker
+            self.broker = previous.broker
         else:
-            self._broker = open_broker(self._url.get_secret_value())
+            self.broker = open_broker(self._url.get_secret_value())
         if settings.group is None:
             raise ConfigError("No group is set: pass group= to App(), or set TIDEGATE_GROUP")
         self._group = settings.group
@@ -47,14 +47,14 @@ class Connection:
         try:
             async with self._changing:
                 if not self._open:
-                    await self._broker.connect(self._group)
+                    await self.broker.connect(self._group)
                     self._open = True
-            yield self._broker
+            yield self.broker
         finally:
             try:
                 async with self._changing:
                     if self._open and self.users == 1:
                         self._open = False
-                        await self._broker.close()
+                        await self.broker.close()
             finally:
                 self.users -= 1

@@ -38,3 +38,9 @@ class Reason(StrEnum):
     STATE_FULL = "state_full"
     LANES_FULL = "lanes_full"
     PARKING_BUDGET = "parking_budget"
+
+
+PARKED = (
+    *(Reason.REJECTED, Reason.INVALID, Reason.EXHAUSTED, Reason.UNRETRYABLE),
+    *(Reason.UNROUTED, Reason.EXPIRED, Reason.COSTLY, Reason.CRASH),
+)

@@ -49,7 +49,7 @@ def per_second(value: object) -> float:
     count, _, period = str(value).lower().replace(" per ", "/").partition("/")
     period = period.strip() or "s"
     try:
-        rate = float(count) / seconds(period if period[0].isdigit() else f"1{period}")
+        rate = float(count) / seconds(period if re.match(_NUMBER, period) else f"1{period}")
     except (ValueError, ZeroDivisionError):
         rate = math.nan
     if not 0 < rate < math.inf:

@@ -1,8 +1,12 @@
 """The three layers of settings, and their errors."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 
-from tidegate import App, ConfigError
+from tidegate import App, ConfigError, Level
+from tidegate.cli.loading import load_app
 from tidegate.testing import Harness
 
 
@@ -64,3 +68,38 @@ def test_a_mistyped_variable_or_a_missing_file_is_named(app, file, monkeypatch):
     monkeypatch.setenv("TIDEGATE_BROKR", "memory://")
     with pytest.raises(ConfigError, match="TIDEGATE_BROKR: unknown setting"):
         app.configure()
+
+
+def test_a_command_keeps_what_the_module_configured(app, file, monkeypatch):
+    file.with_name("own.toml").write_text("buffer_messages = 7")
+    app.configure("own.toml", grace=3, metrics=1)
+    monkeypatch.setitem(sys.modules, "configured", SimpleNamespace(app=app))
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    settings = load_app("configured", metrics="2").settings
+    assert (settings.buffer_messages, settings.grace, settings.metrics[1]) == (7, 3, 2)
+
+
+@pytest.mark.parametrize("signal", ["loop_lag", "own"])
+def test_thresholds_must_be_in_order_with_those_left_as_they_were(app, file, signal):
+    app.signal("own", lambda: 0, degraded=0.5)
+    file.write_text(f'[signals.{signal}]\nelevated = "1s"')
+    with pytest.raises(ConfigError, match=rf"signals.{signal}: elevated \(1\) must not be above degraded"):
+        app.check()
+
+
+async def test_a_variable_beats_the_file_for_a_signal_with_a_dash(app, file, monkeypatch):
+    file.write_text("[signals.db-pool]\ndegraded = 100")
+    monkeypatch.setenv("TIDEGATE_SIGNALS__DB_POOL__DEGRADED", "5")
+    app.signal("db-pool", lambda: 10, degraded=50)
+    async with Harness(app) as harness:
+        await harness.advance(1)
+        assert app.level == Level.DEGRADED
+
+
+async def test_a_signal_takes_its_dependency_by_name(app, file):
+    with pytest.raises(ConfigError, match="no dependency 'pps'"):
+        app.signal("pool", lambda: 10, dependency="pps", degraded=5)
+    app.signal("pool", lambda: 10, dependency="psp", degraded=5)
+    async with Harness(app) as harness:
+        await harness.advance(1)
+        assert (app.level, app.governor().level(())) == (Level.DEGRADED, Level.NORMAL)

@@ -18,7 +18,7 @@ from tests.operations.support import numbered
 from tests.rigs import Record, eventually, on
 from tidegate import TidegateError
 from tidegate.cli import cli
-from tidegate.cli.output import inert
+from tidegate.text import inert
 
 APP = "tests.operations.shop"
 START_WITHIN = 90

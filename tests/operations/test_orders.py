@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import aclosing
 
 import pytest
 from hypothesis import given
@@ -240,3 +241,60 @@ async def test_a_bad_order_is_refused_and_not_stored(rig, order, complaint):
     with pytest.raises(ConfigError, match=complaint):
         await order(app)
     assert await app.orders() == []
+
+
+async def kept_orders(app):
+    async with app.connected() as broker, aclosing(broker.listen()) as heard:
+        keys = []
+        while key := (await anext(heard))[0]:
+            keys.append(key)
+        return keys
+
+
+async def test_expired_orders_leave_room_for_live_ones(monkeypatch):
+    monkeypatch.setattr("tidegate.operations.orders._MOST", 1)
+    book = OrderBook()
+    for order in (
+        Order(id="a", kind="pause", subject="s", issued=1, until=2),
+        Order.unpack(STORED["order/level"]),
+    ):
+        book.hear(order.key, order.pack())
+    assert [order.kind for order in book] == ["level"]
+
+
+@virtual
+async def test_a_change_erases_orders_that_ended_long_ago(rig):
+    async with Team(rig) as team:
+        source, app = await team.source(), team.app()
+        await app.pause(source, duration="1min")
+        await asyncio.sleep(4000)
+        await app.limit("db", rate=1, duration="1s")
+        await app.hold_level("elevated")
+        assert sorted(await kept_orders(app)) == ["order/level", "order/rate/db"]
+
+
+@virtual
+async def test_a_renewal_that_crosses_the_erasure_stands(rig):
+    async with Team(rig) as team:
+        source, app = await team.source(), team.app()
+        (old,) = (await app.pause(source, duration="1min")).given
+        await asyncio.sleep(4000)
+        renewal, broker = old.model_copy(update={"id": "new", "until": None}), team.brokers[app]
+        broadcast = broker.broadcast
+
+        async def crossed(key, value, *, keep):
+            if value is None:
+                await broadcast(key, renewal.pack(), keep=True)
+            await broadcast(key, value, keep=keep)
+
+        broker.broadcast = crossed
+        await app.hold_level("elevated")
+        assert renewal in await app.orders()
+
+
+@virtual
+async def test_auto_takes_no_duration(rig):
+    async with Team(rig) as team:
+        await team.source()
+        with pytest.raises(ConfigError, match="takes no duration"):
+            await team.app().hold_level("auto", duration="1h")

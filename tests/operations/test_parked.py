@@ -7,9 +7,11 @@ from pydantic import BaseModel, Field
 
 from tests.rigs import Record, eventually, on
 from tidegate import App, ConfigError, Park
+from tidegate.cli.filters import _filters
 from tidegate.operations.parked import OTHER
+from tidegate.testing import Harness
 
-from .support import Team, now, numbered, virtual
+from .support import Team, now, numbered, of_tenant, virtual
 
 
 async def reject(message, ctx):
@@ -143,3 +145,46 @@ async def test_a_redrive_needs_no_worker(rig, caplog):
 async def test_a_bad_filter_purges_nothing(rig, filters, complaint):
     with pytest.raises(ConfigError, match=complaint):
         await Team(rig).app(["orders"]).purge("orders", **filters)
+
+
+@virtual
+async def test_a_tenant_is_redriven_while_another_is_held_back(rig):
+    async with Team(rig, tenant="header:tenant") as team:
+        source, app = await parked_team(team, of_tenant(b"b", 30))
+        await app.pause(source, tenant="a")
+        await rig.produce(source, of_tenant(b"a", 5))
+        await asyncio.sleep(1)
+        assert await asyncio.wait_for(app.redrive(source, tenant="b"), 10) == 30
+
+
+class Sale(BaseModel):
+    shop: str = Field(alias="shopId")
+    cents: int
+
+
+class Refund(BaseModel):
+    shop: str = Field(alias="merchant")
+
+
+async def test_a_tenant_is_found_under_any_handlers_alias():
+    app = App("memory://", group="test")
+
+    @app.handler("s", tenant="body:shop", route_by="header:type", when="sale")
+    async def sale(body: Sale): ...
+
+    @app.handler("s", tenant="body:shop", route_by="header:type", when="refund")
+    async def refund(body: Refund):
+        raise Park("no")
+
+    async with Harness(app) as harness:
+        await harness.send("s", {"shopId": "a", "cents": "many"}, headers={"type": "sale"})
+        await harness.send("s", {"merchant": "b"}, headers={"type": "refund"})
+        assert await app.count_parked("s", by="tenant") == {"a": 1, "b": 1}
+        assert await app.count_parked("s", tenant="a") == {"invalid": 1}
+
+
+@virtual
+async def test_the_commands_take_dates_far_from_now(rig):
+    async with Team(rig) as team:
+        source, app = await parked_team(team, numbered(2))
+        assert await bodies(app, source, **_filters(since="2000-01-01", until="2099-01-01")) == [0, 1]

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from contextlib import nullcontext
 from statistics import fmean
 
 import pytest
@@ -201,3 +202,18 @@ async def test_no_costly_message_is_left_behind(rig):
 async def test_a_bad_replay_is_refused(rig, options, complaint):
     with pytest.raises(ConfigError, match=complaint):
         await Team(rig).app(["orders"]).replay("orders", **options)
+
+
+@virtual
+async def test_a_replay_opens_only_a_port_of_its_own(rig, monkeypatch):
+    opened = []
+    monkeypatch.setattr(
+        "tidegate.telemetry.port.Port", lambda _, *address: nullcontext(opened.append(address))
+    )
+    async with Team(rig) as team:
+        source, app = await team.source(), team.app()
+        await rig.produce(source, numbered(1))
+        app.configure(metrics=9464)
+        await app.replay(source)
+        await app.replay(source, metrics="127.0.0.1:9465")
+    assert opened == [("127.0.0.1", 9465)]

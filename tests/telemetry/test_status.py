@@ -10,7 +10,8 @@ from tests.telemetry.support import forever
 from tidegate import Defer, Level, Park
 from tidegate.clock import running_clock
 from tidegate.errors import BrokerError
-from tidegate.telemetry.status import HEAVIEST, Status, fresh, status
+from tidegate.telemetry.snapshot import Status
+from tidegate.telemetry.status import HEAVIEST, fresh, status
 
 pytestmark = pytest.mark.looptime
 

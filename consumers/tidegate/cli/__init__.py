@@ -8,7 +8,6 @@ import typer
 from tidegate.cli.check import check
 from tidegate.cli.demo import demo
 from tidegate.cli.orders import level, limit, orders, pause, resume
-from tidegate.cli.output import inert
 from tidegate.cli.parked import parked
 from tidegate.cli.replay import replay
 from tidegate.cli.run import run
@@ -16,6 +15,7 @@ from tidegate.cli.simulate import simulate
 from tidegate.cli.top import top
 from tidegate.cli.why import why
 from tidegate.errors import TidegateError
+from tidegate.text import inert
 
 cli = typer.Typer(
     name="tidegate",

@@ -30,8 +30,12 @@ def _filters(
 ) -> "Filters":
     import os
     import time
+    from datetime import UTC, datetime
 
     from tidegate.operations.times import moment
+
+    def resolved(text: str | None, option: str) -> datetime | None:
+        return None if text is None else datetime.fromtimestamp(moment(text, time.time(), option), UTC)
 
     pairs = [each.partition("=") for each in header or ()]
     if not all(name and equals for name, equals, _ in pairs):
@@ -47,8 +51,8 @@ def _filters(
         "headers": {name: os.fsencode(value) for name, _, value in pairs},
         "contains": None if contains is None else os.fsencode(contains),
         # Resolved once, so that counting and then acting see the same range.
-        "since": None if since is None else moment(since, time.time(), "--since"),
-        "until": None if until is None else moment(until, time.time(), "--until"),
+        "since": resolved(since, "--since"),
+        "until": resolved(until, "--until"),
         "limit": limit,
     }
 

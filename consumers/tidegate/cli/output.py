@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tidegate.errors import TidegateError
+from tidegate.text import inert
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -16,15 +17,6 @@ if TYPE_CHECKING:
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")]
-
-
-def inert(text: str, longest: int | None = None) -> str:
-    """On one line, with control, bidirectional and invisible characters written as escapes."""
-    if longest is not None and len(text) > longest:
-        text = f"{text[: longest - 3]}..."
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def say(text: str = "", *, aside: bool = False) -> None:

@@ -1,6 +1,7 @@
 """`tidegate parked list`, `show`, `redrive` and `purge`"""
 
 from collections.abc import Callable, Coroutine
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -112,7 +113,9 @@ def purge(
 
     app = open_app(name, config)
     ends = {"since": filters["since"], "until": filters["until"]}
-    when = "".join(f" {end} {moment_text(at)}" for end, at in ends.items() if isinstance(at, float))
+    when = "".join(
+        f" {end} {moment_text(at.timestamp())}" for end, at in ends.items() if isinstance(at, datetime)
+    )
     count, _ = run_async(_survey(app, source, filters))
     if count and not dry_run:
         confirm(f"Discard {counted(count, 'parked message')} of {source!r}{when} for good?", yes)
@@ -128,6 +131,7 @@ async def _survey(app: "App", source: str, filters: "Filters") -> tuple[int, boo
     async with app.connected() as broker:
         async for each in app.parked(source, **filters):
             count, latest = count + 1, max(latest, each.parked_at)
+    # As a number: a datetime would round it to microseconds, and might leave the latest out.
     filters["limit"], filters["until"] = count, latest
     return count, naming.is_ordered(handler, broker)
 

@@ -4,7 +4,8 @@ import base64
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
-from tidegate.cli.output import as_json, console, counted, inert, say, table
+from tidegate.cli.output import as_json, console, counted, say, table
+from tidegate.text import inert
 
 if TYPE_CHECKING:
     from tidegate.broker import Parked

@@ -1,13 +1,13 @@
 """Long commands: showing how far they are, and stopping them cleanly."""
 
-import signal
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tidegate.cli.loading import run_async
-from tidegate.cli.output import console, inert, say
+from tidegate.cli.output import console, say
+from tidegate.text import inert
 
 T = TypeVar("T")
 INTERRUPTED = 130
@@ -56,20 +56,12 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T | None:
     """Ctrl-C and SIGTERM cancel it and wait for its clean-up, and it returns `None`. A second one kills."""
     import asyncio
 
+    from tidegate.runtime.shutdown import on_first_signal
+
     async def main() -> T | None:
-        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
-
-        def interrupt() -> None:
-            for number in signal.SIGINT, signal.SIGTERM:
-                loop.remove_signal_handler(number)
-                signal.signal(number, signal.SIG_DFL)
-            task.cancel()
-
-        # Windows has no such handlers.
-        with suppress(NotImplementedError, RuntimeError, ValueError):
-            for number in signal.SIGINT, signal.SIGTERM:
-                loop.add_signal_handler(number, interrupt)
-        await asyncio.wait([task])
+        task = asyncio.ensure_future(work)
+        with on_first_signal(task.cancel):
+            await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 
     return run_async(main())

@@ -10,9 +10,11 @@ from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, counted, say
 from tidegate.cli.progress import INTERRUPTED, progress_bar, run_interruptibly
 from tidegate.cli.target import SourceName, open_app
+from tidegate.text import span_text
 
 if TYPE_CHECKING:
-    from tidegate.operations.replay import ReplayPlan, ReplayReport
+    from tidegate.operations.replay import ReplayReport
+    from tidegate.operations.replay_plan import ReplayPlan
 
 
 def replay(
@@ -46,11 +48,11 @@ def replay(
     from contextlib import redirect_stdout
 
     from tidegate.operations import naming
+    from tidegate.settings import Settings
     from tidegate.units import per_second
 
     app = open_app(app_name, config)
-    # The port in the settings is a live worker's, which may be on this host.
-    app.configure(config, metrics=metrics)
+    Settings.check({"metrics": metrics}, "--metrics")
     app.check()
     if rate is not None:
         naming.read("--rate", per_second, rate)
@@ -82,7 +84,7 @@ def replay(
         show(report.total - report.remaining, report.total, report.waiting)
 
     with progress_bar("Replayed") as show, redirect_stdout(sys.stderr if json else sys.stdout):
-        finished = run_interruptibly(app.replay(plan, rate=rate, on_progress=note))
+        finished = run_interruptibly(app.replay(plan, rate=rate, metrics=metrics, on_progress=note))
     if latest is not None:
         if json:
             print(as_json(latest))
@@ -126,8 +128,6 @@ def _planned(plan: "ReplayPlan") -> dict[str, object]:
 
 
 def _summary(report: "ReplayReport") -> str:
-    from tidegate.operations.times import span_text
-
     state = "is complete" if report.complete else f"stopped with about {report.remaining:,} left"
     counts = {"deferred": report.deferred, "parked": report.parked, "dropped": report.dropped}
     others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)

@@ -59,10 +59,10 @@ async def _watch(app: "App") -> None:
     from rich.live import Live
     from rich.text import Text
 
-    from tidegate.cli.output import inert
     from tidegate.cli.views import fleet_view
     from tidegate.errors import BrokerError
     from tidegate.operations.desk import Desk
+    from tidegate.text import inert
 
     async with app.connected() as broker, Desk.open(broker) as desk:
         with Live(Text("Asking the workers"), console=console(), screen=True, auto_refresh=False) as live:

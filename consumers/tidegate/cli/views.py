@@ -7,14 +7,14 @@ from itertools import islice
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from tidegate.cli.output import counted, inert, table
+from tidegate.cli.output import counted, table
 from tidegate.operations.desk import RollCall
 from tidegate.operations.orders import Order
 from tidegate.operations.throttle import THROTTLE
-from tidegate.operations.times import span_text
 from tidegate.operations.wire import Answer
 from tidegate.overload.levels import Level
 from tidegate.telemetry.snapshot import DependencyStatus, SourceStatus, Status
+from tidegate.text import inert, span_text
 
 Row = Sequence[object]
 _STYLES = ("green", "yellow", "dark_orange", "red", "bold red")

@@ -19,6 +19,8 @@ def why(
     config: ConfigFile = None,
 ) -> None:
     """Say what keeps a source's messages waiting."""
+    from tidegate.operations.findings import IDLE
+
     answer = run_async(open_app(name, config).why(source, tenant=tenant, key=key))
     if json:
         print(as_json(answer))
@@ -32,5 +34,5 @@ def why(
         say(f"  Unlike that, {', '.join(workers)}: {answer.workers[workers[0]].text} ({reason})")
     if answer.silent:
         say(f"  No answer from {', '.join(answer.silent)}")
-    if answer.reason == "idle":
+    if answer.reason == IDLE:
         say(f"  A message that never ran may be parked: tidegate parked list {name} {source}")

@@ -11,7 +11,8 @@ from tidegate.clock import running_clock
 from tidegate.demo import story
 from tidegate.demo.consumers import MAX_CONCURRENCY, SOURCES, protected, unprotected
 from tidegate.demo.score import Result, Score
-from tidegate.telemetry.status import Status, status
+from tidegate.telemetry.snapshot import Status
+from tidegate.telemetry.status import status
 from tidegate_memory import Memory
 
 FRAME = 0.5

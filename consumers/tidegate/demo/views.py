@@ -14,7 +14,8 @@ from tidegate.demo.consumers import MAX_CONCURRENCY, RETRY_AFTER
 from tidegate.demo.play import FRAME, UNPROTECTED, Frame
 from tidegate.demo.score import Result
 from tidegate.overload.levels import Level
-from tidegate.telemetry.status import DependencyStatus, SourceStatus
+from tidegate.telemetry.snapshot import DependencyStatus, SourceStatus
+from tidegate.text import span_text
 
 _LEVEL_COLOURS = ("green", "yellow", "dark_orange", "red", "magenta")
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
@@ -35,10 +36,6 @@ class _Chart(NamedTuple):
     """Empty for the colour of the level."""
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
-
-
 def _database(frame: Frame) -> DependencyStatus:
     return frame.status.dependencies[0]
 
@@ -49,11 +46,11 @@ def _state(source: SourceStatus) -> str:
 
 
 def _wait(name: str, colour: str) -> _Chart:
-    return _Chart(f"  {name}", lambda frame: frame.waits[name], _LONG_WAIT, _duration, colour)
+    return _Chart(f"  {name}", lambda frame: frame.waits[name], _LONG_WAIT, span_text, colour)
 
 
 _ENGINE = (
-    _Chart("Database call time", lambda f: _database(f).latency, story.TIMEOUT / 2, _duration, "blue"),
+    _Chart("Database call time", lambda f: _database(f).latency, story.TIMEOUT / 2, span_text, "blue"),
     _Chart("Level", lambda f: _database(f).level, Level.CRITICAL, lambda level: str(Level(int(level))), ""),
     _Chart("Concurrency limit", lambda f: _database(f).limit, MAX_CONCURRENCY, "{:.0f}".format, "blue"),
     _Chart("Payments handled", lambda f: f.status.sources[0].rate, _CAPACITY, "{:.0f}/s".format, "cyan"),
@@ -128,7 +125,7 @@ def plain_line(frame: Frame) -> str:
         f"{one.name} {_state(one)}, {one.rate:.0f}/s, {frame.backlogs[one.name]:,} left"
         for one in frame.status.sources
     )
-    wait = _duration(frame.waits["Tidegate"])
+    wait = span_text(frame.waits["Tidegate"])
     return log_line(
         frame.at, f"{database.level}, limit {database.limit}; {sources}; quiet tenants wait {wait}"
     )
@@ -145,8 +142,8 @@ def comparison(results: Sequence[Result]) -> Group:
     def done(kind: str) -> list[str]:
         return [f"{one.done_at[kind]:.1f} s" if kind in one.done_at else "not yet" for one in results]
 
-    table.add_row("Quiet tenants' wait, median", *(_duration(one.quiet_median) for one in results))
-    table.add_row("Quiet tenants' wait, p99", *(_duration(one.quiet_p99) for one in results))
+    table.add_row("Quiet tenants' wait, median", *(span_text(one.quiet_median) for one in results))
+    table.add_row("Quiet tenants' wait, p99", *(span_text(one.quiet_p99) for one in results))
     table.add_row("Database calls that timed out", *(f"{one.timeouts:,}" for one in results))
     table.add_row("Noisy tenant finished at", *done(story.NOISY))
     table.add_row("Reports finished at", *done("reports"))

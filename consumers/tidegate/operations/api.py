@@ -3,23 +3,23 @@
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Literal, Unpack, cast
 
 from tidegate.broker import Parked
 from tidegate.clock import running_clock
 from tidegate.errors import ConfigError
-from tidegate.operations import checkup, explanation, naming, replay
+from tidegate.operations import checkup, explanation, naming, replay, replay_plan
 from tidegate.operations.desk import Desk, Receipt, RollCall
-from tidegate.operations.member import Member
 from tidegate.operations.orders import Order, new_order, order_key
 from tidegate.operations.parked import Chooser, Filters, GroupBy
-from tidegate.operations.replay import ReplayPlan, ReplayReport
+from tidegate.operations.replay import ReplayReport
+from tidegate.operations.replay_plan import ReplayPlan
 from tidegate.operations.resolving import FixedRate, FullSpeed, OnResolved, Pace, WorkersPace, resolve
 from tidegate.operations.times import MomentLike, OffsetsLike
 from tidegate.operations.wire import Question
 from tidegate.overload.levels import Level, LevelName, level_named
-from tidegate.runtime.engine import Engine
+from tidegate.settings import Settings
 from tidegate.units import DurationLike, per_second
 
 if TYPE_CHECKING:
@@ -36,10 +36,6 @@ class Operations:
     @property
     def _app(self) -> "App":
         return cast("App", self)
-
-    def joined(self, engine: Engine, replay: str | None) -> AbstractAsyncContextManager[None]:
-        """Entered before the engine reads anything, and left once it has drained."""
-        return Member(engine, replay).joined()
 
     # Standing orders. Each lasts for `duration`, or else until it is lifted.
 
@@ -95,6 +91,8 @@ class Operations:
     ) -> Receipt:
         """Keep every worker at this level or above. `"auto"` leaves it to the signals again."""
         held = Level.NORMAL if str(level).strip().lower() == "auto" else level_named(level)
+        if not held and duration is not None:
+            raise ConfigError("Leaving the level to the signals takes no duration")
         return await self._change(
             new_order("level", duration, level=held) if held else {order_key("level"): None}
         )
@@ -157,7 +155,7 @@ class Operations:
         chooser = self._chooser(source, filters)
         fixed = None if rate is None else naming.read("rate", per_second, rate)
         async with self._desk() as desk, desk.channel.broker.parking(source) as parking:
-            pace: Pace = FixedRate(fixed) if fixed else WorkersPace(desk, source)
+            pace: Pace = FixedRate(fixed) if fixed else WorkersPace(desk, source, chooser.tenant)
             count = await resolve(chooser.choose(parking), parking.redrive, pace, on_progress)
         log.info("Redrove %d parked messages of %r", count, source)
         return count
@@ -195,7 +193,7 @@ class Operations:
         """Resolve and count a range, or find the one that `name` has. Nothing is stored or handled."""
         naming.handler_of(self._app.handlers, source)
         async with self._app.connected() as broker:
-            return await replay.plan(broker, source, name, since, until, offsets, queue)
+            return await replay_plan.plan(broker, source, name, since, until, offsets, queue)
 
     async def replay(
         self,
@@ -207,12 +205,15 @@ class Operations:
         queue: str | None = None,
         name: str | None = None,
         rate: str | float | None = None,
+        metrics: str | int | None = None,
         on_progress: Callable[[ReplayReport], None] = _unwatched,
     ) -> ReplayReport:
         """Run the source's handlers over a range, in the background priority and outside key order.
 
         Returns when all of it is handled or parked. If it is cancelled or killed, the same `name` resumes it.
+        It opens a port only if `metrics` gives one, as HOST:PORT.
         """
+        address = Settings.check({"metrics": metrics}, "Replay").metrics
         fixed = None if rate is None else naming.read("rate", per_second, rate)
         if self._app.engine is not None:
             raise ConfigError("A replay is a worker of its own: run it where the app is not running")
@@ -225,7 +226,7 @@ class Operations:
                 raise ConfigError("A plan has its range and its name already")
             if source.complete:
                 return ReplayReport(source.range.name, source.total, remaining=0, complete=True)
-            async with self._app.prepared(replay=source.range.name) as engine:
+            async with self._app.prepared(replay=source.range.name, replay_metrics=address) as engine:
                 return await replay.run(engine, source, fixed, on_progress)
 
     @asynccontextmanager
@@ -238,4 +239,4 @@ class Operations:
             return await desk.change(changes)
 
     def _chooser(self, source: str, filters: Filters) -> Chooser:
-        return Chooser(naming.handler_of(self._app.handlers, source), filters, running_clock().wall())
+        return Chooser(naming.handlers_of(self._app.handlers, source), filters, running_clock().wall())

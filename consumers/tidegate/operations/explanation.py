@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tidegate.operations.desk import Desk
-from tidegate.operations.findings import weight
+from tidegate.operations.findings import precedence
 from tidegate.operations.wire import Finding, Question
 from tidegate.reasons import Reason
 
@@ -22,7 +22,7 @@ async def why(desk: Desk, about: Question) -> Explanation:
     live = {each.worker: each.finding for each in roll.answers if each.finding and each.replay is None}
     replays = {f"replay {each.replay}": each.finding for each in roll.answers if each.finding and each.replay}
     if live:
-        answer = min(live.values(), key=weight)
+        answer = min(live.values(), key=precedence)
     elif roll.silent:
         answer = Finding(reason="no_answer", text="Workers are running but do not answer. Is a loop blocked?")
     else:

@@ -1,11 +1,11 @@
 """One worker's answer to "why is this waiting?": the first thing that stands in the way."""
 
 from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 
 from tidegate.operations.orders import Order, order_key
 from tidegate.operations.peers import LIVE_QUEUE
 from tidegate.operations.throttle import THROTTLE
-from tidegate.operations.times import span_text
 from tidegate.operations.wire import Finding, Question
 from tidegate.overload.levels import PRIORITIES
 from tidegate.reasons import Reason
@@ -16,18 +16,57 @@ from tidegate.scheduling.lanes import KEY, TENANT, lane_name
 from tidegate.scheduling.route import Route
 from tidegate.selectors import as_name
 from tidegate.telemetry.snapshot import SourceStatus, Status
+from tidegate.text import span_text
 
-REASONS = (
-    *(Reason.OPERATOR, Reason.DISCONNECTED, Reason.MISSING_SOURCE, Reason.UNREADABLE, Reason.COPY_REFUSED),
-    *(Reason.STATE_FULL, Reason.PARKING_BUDGET, Reason.BREAKER, Reason.LEVEL, Reason.OVERLOADED),
-    *("retry", "key_order", "tenant_cap", "rate", "concurrency", "set_aside", Reason.LANES_FULL),
-    *("running", "delayed", "flowing", "idle", "stopping", "standby"),
-)
-"""The most telling first."""
+IDLE = "idle"
 
 
-def weight(finding: Finding) -> int:
-    return REASONS.index(finding.reason) if finding.reason in REASONS else 0
+class Kind(Enum):
+    BLOCKED = auto()
+    """Nothing starts until the cause has gone."""
+    BUSY = auto()
+    """Messages start, and more wait for their turn."""
+    RESTING = auto()
+    """Nothing is due in this worker."""
+    CLEAR = auto()
+    """Nothing waits."""
+
+
+_REASONS: dict[str, Kind] = {
+    Reason.OPERATOR: Kind.BLOCKED,
+    Reason.DISCONNECTED: Kind.BLOCKED,
+    Reason.MISSING_SOURCE: Kind.BLOCKED,
+    Reason.UNREADABLE: Kind.BLOCKED,
+    Reason.OUTAGE: Kind.BLOCKED,
+    Reason.COPY_REFUSED: Kind.BLOCKED,
+    Reason.STATE_FULL: Kind.BLOCKED,
+    Reason.PARKING_BUDGET: Kind.BLOCKED,
+    Reason.BREAKER: Kind.BLOCKED,
+    Reason.LEVEL: Kind.BLOCKED,
+    Reason.OVERLOADED: Kind.BLOCKED,
+    "retry": Kind.RESTING,
+    "key_order": Kind.BUSY,
+    "tenant_cap": Kind.BUSY,
+    "rate": Kind.BUSY,
+    "concurrency": Kind.BUSY,
+    "set_aside": Kind.BUSY,
+    Reason.LANES_FULL: Kind.BUSY,
+    "running": Kind.CLEAR,
+    "delayed": Kind.RESTING,
+    "flowing": Kind.CLEAR,
+    IDLE: Kind.CLEAR,
+    "stopping": Kind.RESTING,
+    "standby": Kind.RESTING,
+}
+"""The most telling first. One from a newer release counts as the first."""
+
+
+def precedence(finding: Finding) -> int:
+    return list(_REASONS).index(finding.reason) if finding.reason in _REASONS else 0
+
+
+def kind_of(finding: Finding) -> Kind:
+    return _REASONS.get(finding.reason, Kind.BLOCKED)
 
 
 def explain(engine: Engine, status: Status, orders: Mapping[str, Order], about: Question) -> Finding | None:
@@ -40,7 +79,7 @@ def explain(engine: Engine, status: Status, orders: Mapping[str, Order], about: 
         for route in intake.routes:
             found += _of_route(engine, route, about)
         found += _of_messages(engine, intake, about)
-    return min((Finding(reason=reason, text=text) for reason, text in found), key=weight)
+    return min((Finding(reason=reason, text=text) for reason, text in found), key=precedence)
 
 
 Found = Iterator[tuple[str, str]]
@@ -62,7 +101,7 @@ def _of_source(status: Status, source: SourceStatus, orders: Mapping[str, Order]
     elif source.backlog:
         yield "delayed", "Nothing is due: what waits on the broker was delayed, or has only just arrived."
     else:
-        yield "idle", "Nothing is waiting."
+        yield IDLE, "Nothing is waiting."
 
 
 def _of_tenants(route: Route, tenant: bytes | None, now: float) -> Found:

@@ -20,7 +20,8 @@ from tidegate.operations.tasks import background
 from tidegate.operations.wire import Answer, Ask, Beat
 from tidegate.overload.levels import Level
 from tidegate.runtime.engine import Engine
-from tidegate.telemetry.status import Status, fresh
+from tidegate.telemetry.snapshot import Status
+from tidegate.telemetry.status import fresh
 
 log = logging.getLogger("tidegate")
 

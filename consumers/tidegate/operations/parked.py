@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Any, Literal, TypedDict
 
 from tidegate.broker import Parked, Parking
-from tidegate.decoding import any_json, attribute_path, is_model
+from tidegate.decoding import any_json, attribute_path, is_model, json_path
 from tidegate.errors import ConfigError
 from tidegate.handler import Handler
 from tidegate.history import NO_HISTORY, History
 from tidegate.message import Message
 from tidegate.operations import naming
 from tidegate.operations.times import MomentLike, moment
-from tidegate.reasons import Reason
+from tidegate.reasons import PARKED, Reason
 from tidegate.schema import suggestion
 from tidegate.selectors import Selection, as_name, as_text, name_reader
 
@@ -23,15 +23,8 @@ OTHER = "(other)"
 # Errors that quote an id are all different, and counting must not grow with them.
 _MOST_GROUPS = 1000
 _LONGEST_GROUP = 200
-_PARKING_REASONS = (
-    Reason.REJECTED,
-    Reason.INVALID,
-    Reason.EXHAUSTED,
-    Reason.UNRETRYABLE,
-    Reason.UNROUTED,
-    Reason.EXPIRED,
-    Reason.CRASH,
-)
+# Costly messages are parked apart, and return by themselves.
+_PARKING_REASONS = [reason for reason in PARKED if reason is not Reason.COSTLY]
 
 
 class Filters(TypedDict, total=False):
@@ -58,15 +51,20 @@ def history_of(parked: Parked) -> History:
 
 
 class Chooser:
-    def __init__(self, handler: Handler, filters: Filters, now: float) -> None:
+    def __init__(self, handlers: Sequence[Handler], filters: Filters, now: float) -> None:
         if unknown := filters.keys() - Filters.__annotations__.keys():
             name = min(unknown)
             raise ConfigError(f"There is no filter {name!r}{suggestion(name, list(Filters.__annotations__))}")
-        self._handler = handler
+        self._handlers = handlers
         self._limit = filters.get("limit")
         if self._limit is not None and self._limit < 1:
             raise ConfigError("limit: expected 1 or more")
-        self._tenant = as_name(naming.tenant_of(handler, filters.get("tenant")))
+        self.tenant = naming.tenant_of(handlers[0], filters.get("tenant"))
+        self._tenant = as_name(self.tenant)
+        path = handlers[0].tenant.path if handlers[0].tenant else ()
+        # Each handler's model may have its own alias for the field.
+        paths = dict.fromkeys([*(json_path(handler.item, path) for handler in handlers), path])
+        self._spellings = [name_reader(Selection("body", ".".join(each))) for each in paths if each]
         self._tests = _tests(filters, now)
 
     async def choose(self, parking: Parking) -> AsyncIterator[Parked]:
@@ -82,7 +80,7 @@ class Chooser:
     async def count(self, parking: Parking, by: GroupBy) -> Counter[str]:
         """Beyond the first thousand groups, the rest are counted as `OTHER`."""
         if by == "tenant":
-            naming.tenant_of(self._handler, "any")
+            naming.tenant_of(self._handlers[0], "any")
         elif by not in ("reason", "error"):
             raise ConfigError("Parked messages are counted by reason, error or tenant")
         counts: Counter[str] = Counter()
@@ -97,15 +95,21 @@ class Chooser:
 
     async def _tenant_of(self, message: Message) -> bytes | None:
         """Many are parked because their bodies are invalid, so the bare JSON serves if decoding fails."""
-        handler, selection = self._handler, self._handler.tenant
+        handler, selection = self._handlers[0], self._handlers[0].tenant
         assert selection is not None
-        if selection.path and (handler.decoder is not None or is_model(handler.item)):
+        if selection.path and (
+            handler.decoder is not None or (handler.route_by is None and is_model(handler.item))
+        ):
             with suppress(Exception):
                 body: Any | Awaitable[Any] = handler.decode(message)
                 fitted = Selection("body", ".".join(attribute_path(handler.item, selection.path)))
                 return name_reader(fitted)(message, await body if inspect.isawaitable(body) else body)
         with suppress(Exception):
-            return name_reader(selection)(message, any_json(message.body or b"") if selection.path else None)
+            if not selection.path:
+                return name_reader(selection)(message, None)
+            body = any_json(message.body or b"")
+            names = (read(message, body) for read in self._spellings)
+            return next((name for name in names if name is not None), None)
         return None
 
 

@@ -9,7 +9,7 @@ from tidegate.broker import Parked
 from tidegate.clock import running_clock
 from tidegate.dependencies.calls import TICK
 from tidegate.operations.desk import Desk
-from tidegate.operations.findings import weight
+from tidegate.operations.findings import Kind, kind_of, precedence
 from tidegate.operations.wire import Question
 
 log = logging.getLogger("tidegate")
@@ -18,8 +18,6 @@ log = logging.getLogger("tidegate")
 _LARGEST_BATCH = 1000
 _BATCH_BYTES = 8 << 20
 _SMALLEST_BATCH = 10
-_KEEPING_UP = {"flowing", "idle", "delayed", "running", "standby", "stopping", "retry"}
-_MERELY_BUSY = {"rate", "concurrency", "set_aside", "key_order", "tenant_cap", "lanes_full"}
 # Workers that always have a backlog still get the smallest batch this often.
 _LONGEST_YIELD = 1.0
 # For a batch to reach the workers, before their answer may double the next.
@@ -62,9 +60,9 @@ class FixedRate:
 class WorkersPace:
     """Doubles the batch while the workers have nothing waiting, and holds back while they have."""
 
-    def __init__(self, desk: Desk, source: str) -> None:
+    def __init__(self, desk: Desk, source: str, tenant: str | None) -> None:
         self._desk = desk
-        self._about = Question(source=source)
+        self._about = Question(source=source, tenant=tenant)
         self._size = _SMALLEST_BATCH // 2
         self._nobody = False
 
@@ -79,16 +77,17 @@ class WorkersPace:
                 log.warning("No worker reads %r now. The messages will wait for one", self._about.source)
                 self._nobody = True
                 break
-            worst = min(findings, key=weight, default=None)
-            if worst and worst.reason in _KEEPING_UP:
+            worst = min(findings, key=precedence, default=None)
+            kind = kind_of(worst) if worst else Kind.BLOCKED
+            if kind in (Kind.CLEAR, Kind.RESTING):
                 self._size = self._size if held_back else min(2 * self._size, _LARGEST_BATCH)
                 return max(self._size, _SMALLEST_BATCH)
-            if worst and worst.reason in _MERELY_BUSY and now() - began >= _LONGEST_YIELD:
+            if kind is Kind.BUSY and now() - began >= _LONGEST_YIELD:
                 self._size = max(self._size // 2, _SMALLEST_BATCH)
                 return _SMALLEST_BATCH
             held_back = True
             waiting(worst.text if worst else "No worker answers.")
-            if not worst or worst.reason not in _MERELY_BUSY:
+            if kind is Kind.BLOCKED:
                 await asyncio.sleep(_LONGEST_YIELD)
         return _LARGEST_BATCH
 

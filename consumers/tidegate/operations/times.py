@@ -69,15 +69,6 @@ def moment_text(at: float) -> str:
     return local.isoformat(" ", "seconds").replace("+00:00", " UTC")
 
 
-def span_text(span: float) -> str:
-    if span < 1:
-        return f"{span * 1000:.3g} ms"
-    for unit, size in ("d", 86400), ("h", 3600), ("min", 60):
-        if span >= 2 * size:
-            return f"{span / size:.0f} {unit}"
-    return f"{span:.3g} s"
-
-
 def offset_ranges(offsets: OffsetsLike) -> dict[int, range]:
     """From `"0:100-199"`, with both ends included. Either end may be left out, and `"0:7"` is one offset."""
     if isinstance(offsets, Mapping):

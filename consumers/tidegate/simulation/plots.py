@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tidegate.overload.levels import Level
 from tidegate.simulation.results import DependencyResult, Result
-from tidegate.simulation.summary import duration
+from tidegate.text import span_text
 
 _WIDTH, _LEFT, _RIGHT = 900, 84, 24
 _HEAD, _BODY, _FOOT = 34, 104, 22
@@ -41,7 +41,7 @@ def dependency_plots(result: DependencyResult) -> list[Plot]:
         Plot(
             "Median latency at the dependency",
             [Line("latency", latency), Line("unloaded", unloaded, True)],
-            lambda value: duration(value) if value else "0",
+            lambda value: span_text(value) if value else "0",
         ),
         Plot("Level", [Line("", level)], lambda value: str(Level(int(value))), list(Level), max),
     ]

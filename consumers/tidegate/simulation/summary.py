@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from tidegate.simulation.results import Result, quantile
+from tidegate.text import span_text
 
 LEGEND = (
     "Goodput: successful calls, over the capacity or the work there was if less.",
@@ -35,7 +36,7 @@ def tables(result: Result) -> list[Table]:
         for phase in dependency.phases
     ]
     sources = [
-        [name, f"{one['handled']:,}", f"{one['left']:,}", duration(one["p50"]), duration(one["p99"])]
+        [name, f"{one['handled']:,}", f"{one['left']:,}", _wait(one["p50"]), _wait(one["p99"])]
         for name, one in _sources(result).items()
     ]
     headings = [
@@ -65,10 +66,8 @@ def as_data(result: Result) -> dict[str, Any]:
     return {"dependencies": dependencies, "sources": _sources(result), "ignored": result.ignored}
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return _NONE
-    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:,.1f} s"
+def _wait(seconds: float | None) -> str:
+    return _NONE if seconds is None else span_text(seconds)
 
 
 def _sources(result: Result) -> dict[str, dict[str, Any]]:

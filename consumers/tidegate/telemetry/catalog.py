@@ -74,9 +74,5 @@ METRICS = {
 
 # These start at 0, because `increase` cannot see the first event of a series that begins with it.
 DEFERRED = (Reason.ERROR, Reason.TIMEOUT, Reason.REQUESTED, Reason.OVERLOADED, Reason.REFUSED, Reason.OUTAGE)
-PARKED = (
-    *(Reason.REJECTED, Reason.INVALID, Reason.EXHAUSTED, Reason.UNRETRYABLE),
-    *(Reason.UNROUTED, Reason.EXPIRED, Reason.COSTLY, Reason.CRASH),
-)
 DROPPED = (Reason.UNROUTED, Reason.EXPIRED, Reason.RETENTION)
 PAUSED = (Reason.LEVEL, Reason.BREAKER, Reason.OPERATOR)

@@ -17,7 +17,8 @@ from tidegate.telemetry.catalog import METRICS
 from tidegate.telemetry.health import stood_still
 from tidegate.telemetry.histogram import BOUNDS, Histogram
 from tidegate.telemetry.samples import Sample, Sampler
-from tidegate.telemetry.status import Status, fresh, status
+from tidegate.telemetry.snapshot import Status
+from tidegate.telemetry.status import fresh, status
 
 # Together well inside a scrape timeout of 5 s, which is the shortest in common use.
 _BROKER_WAIT = 1.0

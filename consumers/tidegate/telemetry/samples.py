@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tidegate.overload.governor import PROCESS
-from tidegate.reasons import Reason
+from tidegate.reasons import PARKED, Reason
 from tidegate.runtime.engine import Engine
-from tidegate.telemetry.catalog import DEFERRED, DROPPED, PARKED, PAUSED
+from tidegate.telemetry.catalog import DEFERRED, DROPPED, PAUSED
 from tidegate.telemetry.histogram import Histogram
-from tidegate.telemetry.status import DependencyStatus, HandlerStatus, SourceStatus, Status
+from tidegate.telemetry.snapshot import DependencyStatus, HandlerStatus, SourceStatus, Status
 
 Sample = tuple[str, tuple[str, ...], float | Histogram]
 """A metric's name, its label values after `group`, and its value."""

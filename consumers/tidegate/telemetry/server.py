@@ -7,13 +7,13 @@ from tidegate.runtime.engine import Engine
 
 
 @asynccontextmanager
-async def serving(engine: Engine) -> AsyncIterator[None]:
+async def serving(engine: Engine, address: tuple[str, int] | None) -> AsyncIterator[None]:
     """Entered before the engine reads anything, and left once it has drained."""
-    if engine.settings.metrics is None:
+    if address is None:
         yield
         return
     # Imported here, because the HTTP server and prometheus-client would add to every program's start.
     from tidegate.telemetry.port import Port
 
-    with Port(engine, *engine.settings.metrics):
+    with Port(engine, *address):
         yield

@@ -21,8 +21,7 @@ from tidegate.scheduling.route import Route
 from tidegate.selectors import as_text
 from tidegate.telemetry.gauges import gauges
 from tidegate.telemetry.snapshot import DependencyStatus, HandlerStatus, SourceStatus, Status, TenantStatus
-
-__all__ = ["DependencyStatus", "HandlerStatus", "SourceStatus", "Status", "TenantStatus", "fresh", "status"]
+from tidegate.text import inert
 
 HEAVIEST = 5
 """Tenants named for each source."""
@@ -62,7 +61,7 @@ def tenant_text(tenant: bytes) -> str:
     """A tenant's name in a status: short, and with escapes for what a terminal would act on."""
     if len(tenant) > _LONGEST_NAME:
         tenant = tenant[: _LONGEST_NAME - 9] + b"#" + hashlib.sha256(tenant).hexdigest()[:8].encode()
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in as_text(tenant))
+    return inert(as_text(tenant))
 
 
 def _signals(governor: Governor, subject: str) -> dict[str, float]:

@@ -89,8 +89,7 @@ class Harness:
         age: DurationLike = 0,
     ) -> None:
         """Add a message, as `app.publish` would, and do not wait. `age` dates it back."""
-        if not any(handler.reads(source) for handler in self.app.handlers):
-            raise TidegateError(f"No handler reads {source!r}")
+        self._check_source(source)
         timestamp = self.engine.clock.wall() - seconds(age)
         self.broker.append(source, encode_body(body), as_name(key), encode_headers(headers), timestamp)
 
@@ -142,7 +141,12 @@ class Harness:
 
     def pending(self, source: str) -> int:
         """How many of a source's messages are neither handled, parked nor dropped."""
+        self._check_source(source)
         return self.broker.unsettled(source, str(self.app.settings.group))
+
+    def _check_source(self, source: str) -> None:
+        if not any(handler.reads(source) for handler in self.app.handlers):
+            raise TidegateError(f"No handler reads {source!r}")
 
     async def _start(self) -> None:
         async with AsyncExitStack() as stack:
