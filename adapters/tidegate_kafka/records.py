@@ -4,6 +4,7 @@ import struct
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import google_crc32c
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.memory_records import MemoryRecords
 
@@ -19,10 +20,10 @@ Headers = Sequence[tuple[str, bytes | None]]
 RESPONSE_BYTES = 1 << 20
 NO_SESSION = 0, -1
 
-# A batch starts with its first offset, the length of the rest, the format's version, and its last offset
-# as a difference. The formats from before Kafka 0.11 have the last offset in place of the first.
-_HEAD = struct.Struct(">qI4xb6xI")
-_BEFORE_REST = 12
+# A batch starts with its first offset, the length of the rest, the format's version, a checksum, and its
+# last offset as a difference. The formats from before Kafka 0.11 have the last offset in place of the first.
+_HEAD = struct.Struct(">qI4xbI2xI")
+_BEFORE_REST, _BEFORE_CHECKED = 12, 21
 
 
 class Record(Protocol):
@@ -89,12 +90,18 @@ def batches(partition: Partition, chunk: Chunk) -> Iterator[tuple[list[Record], 
     aborted = sorted(chunk.aborted, key=lambda each: each[1], reverse=True)
     aborting: set[int] = set()
     buffer = MemoryRecords(chunk.data)
+    at = 0
     while position < chunk.stop:
         records: list[Record] = []
         failure = None
         try:
             batch = buffer.next_batch()
-            if not batch.validate_crc():
+            _, length, version, checksum, _ = _HEAD.unpack_from(chunk.data, at)
+            start, at = at + _BEFORE_CHECKED, at + _BEFORE_REST + length
+            # aiokafka's own check does without the processor's CRC instruction, and takes ten times as long.
+            if not (
+                google_crc32c.value(chunk.data[start:at]) == checksum if version > 1 else batch.validate_crc()
+            ):
                 raise BadChecksum
             while aborted and aborted[-1][1] <= batch.base_offset:
                 aborting.add(aborted.pop()[0])
@@ -173,7 +180,7 @@ def _stops(data: bytes) -> list[int]:
     stops = []
     at, size = 0, len(data)
     while at + _HEAD.size <= size:
-        first, length, version, last_delta = _HEAD.unpack_from(data, at)
+        first, length, version, _, last_delta = _HEAD.unpack_from(data, at)
         at += _BEFORE_REST + length
         if at <= size:
             stops.append(first + 1 + (last_delta if version > 1 else 0))

@@ -58,7 +58,10 @@ def _options() -> argparse.Namespace:
         "--json", type=Path, metavar="FILE", help="also write each row here, as a line of JSON"
     )
     parser.add_argument(
-        "--profile", metavar="FILE", help="profile Tidegate instead, and keep the last one here"
+        "--profile",
+        type=os.path.abspath,
+        metavar="FILE",
+        help="profile Tidegate instead, and keep the last one here",
     )
     options = parser.parse_args()
     if (options.repeats is not None and options.repeats < 1) or not (

@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -61,11 +62,14 @@ def _measure(run: Callable[[Job], None], job: Job, pipe: BinaryIO) -> NoReturn:
 
 def _forked(run: Callable[[Job], None], job: Job) -> Result:
     reading, writing = os.pipe()
-    if (child := os.fork()) == 0:
-        _measure(run, job, os.fdopen(writing, "wb"))
-    os.close(writing)
-    with os.fdopen(reading, "rb") as pipe:
-        answer = pipe.read()
+    # Some peers keep state in the working directory.
+    with tempfile.TemporaryDirectory() as folder:
+        if (child := os.fork()) == 0:
+            os.chdir(folder)
+            _measure(run, job, os.fdopen(writing, "wb"))
+        os.close(writing)
+        with os.fdopen(reading, "rb") as pipe:
+            answer = pipe.read()
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     return pickle.loads(answer) if answer else Result(problem=f"failed: the process ended with {code}")
 

@@ -1,8 +1,9 @@
 """Selectors: how a message's tenant, key, route, cost and deadline are found."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from enum import Enum
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
@@ -65,20 +66,26 @@ def reader(selection: Selection) -> Reader:
 
 def name_reader(selection: Selection) -> Callable[[Message, Any], bytes | None]:
     """Finds a name as bytes, so that `7`, `"7"` and `b"7"` are the same tenant or key."""
-    read, header = reader(selection), selection.target
+    if path := selection.path:
+        return lambda _, body: as_name(_follow(body, path))
+    read = reader(selection)
+    return lambda message, body: as_name(read(message, body))
 
-    def read_name(message: Message, body: Any) -> bytes | None:
-        return as_name(read(message, body))
 
-    def read_header(message: Message, _: Any) -> bytes | None:
-        # The commonest selector on the hot path, so it makes no further call.
-        found = None
+def names(messages: Sequence[Message], selection: Selection | None) -> Iterable[bytes | None]:
+    """The same for a whole delivery, by key or by header. This is the hot path, so it makes few calls."""
+    if selection is None:
+        return repeat(None)
+    if selection.kind == "key":
+        return [message.key for message in messages]
+    header, found = selection.target, []
+    for message in messages:
+        last = None
         for name, value in message.headers:
             if name == header:
-                found = value
-        return found if type(found) is bytes else as_name(found)
-
-    return {"key": read, "header": read_header}.get(selection.kind, read_name)
+                last = value
+        found.append(last if type(last) is bytes else as_name(last))
+    return found
 
 
 def as_name(value: object) -> bytes | None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # More than the objects of one delivery, which would otherwise be searched for cycles again and again.
 _COLLECT_AFTER = 5000
+_REUSED_BLOCK = 4 << 20
 
 T = TypeVar("T")
 AppName = Annotated[str, typer.Argument(metavar="APP", help="The app, as module:attribute.")]
@@ -51,12 +52,14 @@ def load_app(name: str, config: Path | None = None, **overrides: Any) -> "App":
 
 
 def run_async(main: Coroutine[Any, Any, T]) -> T:
-    """On uvloop, where that is installed. The process is ours, so the garbage collector is tuned too."""
+    """On uvloop, where that is installed. The process is ours, so its memory management is tuned too."""
     import asyncio
     import gc
     from importlib.util import find_spec
 
     factory = importlib.import_module("uvloop").new_event_loop if find_spec("uvloop") else None
+    # Once it has freed a block this large, glibc reuses smaller ones instead of mapping fresh pages for each.
+    bytes(_REUSED_BLOCK)
     gc.freeze()
     gc.set_threshold(max(gc.get_threshold()[0], _COLLECT_AFTER))
     with asyncio.Runner(loop_factory=factory) as runner:

@@ -179,11 +179,10 @@ class Intake:
             attempt += 1
             try:
                 body = await self._try_decoding(message)
-                return self.labels.job(message, holding, self.clock.now(), body)
+                return self.labels.job(message, body, holding, self.clock.now())
             except Exception as error:
                 if isinstance(error, ValueError) or await self._decodes_others(attempt - _DECODE_ATTEMPTS):
-                    fault = Fault(Reason.INVALID, error)
-                    return self.labels.unusable(message, holding, self.clock.now(), fault)
+                    return self.labels.job(message, Fault(Reason.INVALID, error), holding, self.clock.now())
                 self.trouble(Reason.OUTAGE, f"its decoder raised {describe(error)}")
             await asyncio.sleep(2 ** min(attempt - 1, 3))
 

@@ -1,6 +1,7 @@
 """From delivered messages to jobs: each one's handler, tenant and key."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 from tidegate.decoding import any_json, attribute_path, is_model, json_path
@@ -12,7 +13,10 @@ from tidegate.runtime.settlement import Fault
 from tidegate.scheduling.holding import Holding
 from tidegate.scheduling.job import UNDECODED, Job
 from tidegate.scheduling.route import Route
-from tidegate.selectors import Reader, Selection, name_reader, reader
+from tidegate.selectors import Reader, Selection, name_reader, names, reader
+
+_Label = tuple[Route, bytes | None, bytes | None, Any]
+"""A message's route, tenant, key and decoded body."""
 
 
 class Labels:
@@ -43,47 +47,19 @@ class Labels:
         self._cannot_fail = not handler.route_by and all(
             selection is None or selection.kind in ("key", "header") for selection in naming
         )
-        self._by_record_key = order_by == Selection("key")
+        self._naming = handler.tenant, order_by
         self._fields: dict[tuple[Selection, Route], Reader] = {}
 
     def jobs(self, messages: list[Message], holding: Holding, now: float) -> list[Job]:
-        if not self._cannot_fail:
-            return [self.job(message, holding, now) for message in messages]
-        route, by_record_key = self._first, self._by_record_key
-        tenant, key, _ = self._names[route]
-        return [
-            Job(
-                message,
-                route,
-                tenant(message, None) if tenant else None,
-                message.key if by_record_key else key(message, None) if key else None,
-                holding,
-                now,
-            )
-            for message in messages
-        ]
+        if self._cannot_fail or not messages:
+            tenants, keys = (names(messages, selection) for selection in self._naming)
+            return Job.many(messages, repeat(self._first), tenants, keys, holding, now)
+        return _jobs(messages, [self._label(message, UNDECODED) for message in messages], holding, now)
 
-    def job(self, message: Message, holding: Holding, now: float, body: Any = UNDECODED) -> Job:
-        try:
-            if self._parses and body is UNDECODED:
-                body = self._parse(message)
-            route = self._route_of(message, body) if self._first.handler.route_by else self._first
-            if route is None:
-                return self.unusable(message, holding, now, Fault(Reason.UNROUTED))
-            read_tenant, read_key, _ = self._names[route]
-            tenant = read_tenant(message, body) if read_tenant else None
-            key = read_key(message, body) if read_key else None
-        except Exception as error:
-            return self.unusable(message, holding, now, Fault(Reason.INVALID, error))
-        job = Job(message, route, tenant, key, holding, now)
-        if self._decoded:
-            job.body = body
-        return job
-
-    def unusable(self, message: Message, holding: Holding, now: float, fault: Fault) -> Job:
-        job = Job(message, self._first, None, None, holding, now)
-        job.body, job.history = fault, job.history or NO_HISTORY
-        return job
+    def job(self, message: Message, body: Any, holding: Holding, now: float) -> Job:
+        """For a message that is decoded already. `body` is a `Fault` if that failed."""
+        label = (self._first, None, None, body) if type(body) is Fault else self._label(message, body)
+        return _jobs([message], [label], holding, now)[0]
 
     def field(self, selection: Selection, job: Job) -> Any:
         """A field of a job's body, for the checks before its start."""
@@ -99,6 +75,20 @@ class Labels:
             self._fields[fitted] = reader(self._fitted(*fitted))
         return self._fields[fitted](job.message, body)
 
+    def _label(self, message: Message, body: Any) -> _Label:
+        try:
+            if self._parses and body is UNDECODED:
+                body = self._parse(message)
+            route = self._route_of(message, body) if self._first.handler.route_by else self._first
+            if route is None:
+                return self._first, None, None, Fault(Reason.UNROUTED)
+            read_tenant, read_key, _ = self._names[route]
+            tenant = read_tenant(message, body) if read_tenant else None
+            key = read_key(message, body) if read_key else None
+        except Exception as error:
+            return self._first, None, None, Fault(Reason.INVALID, error)
+        return route, tenant, key, body if self._decoded else UNDECODED
+
     def _route_of(self, message: Message, body: Any) -> Route | None:
         for _, _, read in self._names.values():
             if read and (value := read(message, body)) is not None:
@@ -110,6 +100,16 @@ class Labels:
             return selection
         spelling = attribute_path if self._decoded else json_path
         return Selection("body", ".".join(spelling(route.handler.item, selection.path)))
+
+
+def _jobs(messages: list[Message], labels: list[_Label], holding: Holding, now: float) -> list[Job]:
+    routes, tenants, keys, bodies = zip(*labels, strict=True)
+    jobs = Job.many(messages, routes, tenants, keys, holding, now)
+    for job, body in zip(jobs, bodies, strict=True):
+        job.body = body
+        if type(body) is Fault:
+            job.history = job.history or NO_HISTORY
+    return jobs
 
 
 def _json(message: Message) -> Any:

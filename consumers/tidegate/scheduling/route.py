@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tidegate.scheduling.scheduler import Scheduler
 
 _MOST_LEEWAY = 16
+# Keeping the times of runs this short would cost a tenth of their speed, so the latest stands for them all.
+_INSTANT = LEAST_COST
 
 Needs = Sequence[tuple[Bulkhead, float]]
 """Each bulkhead, with the share of its limit that may be filled."""
@@ -84,6 +86,7 @@ class Route:
         self._capped = rules.capped and handler.tenant is not None
         self._starts: list[float] = []
         self._times: list[float] = []
+        self._instants, self._instant = 0, (0.0, 0.0)
         self._retry_credit = 0.0
         self._unchecked = False
         self.set_gate()
@@ -152,10 +155,14 @@ class Route:
             self._rules.leave(job.tenant)
 
     def succeeded(self, job: Job, started: float, ended: float) -> None:
-        self._starts.append(started)
-        self._times.append(ended - started)
+        if (took := ended - started) > _INSTANT:
+            self._starts.append(started)
+            self._times.append(took)
+        else:
+            self._instants += 1
+            self._instant = started, took
         self.handled += 1
-        if job.tenant in self.blame.ailing:
+        if self.blame.ailing and job.tenant in self.blame.ailing:
             self.blame.tenant_succeeded(job.tenant, started, ended)
         job.holding.settle(job)
 
@@ -184,6 +191,10 @@ class Route:
 
     def collect(self) -> None:
         """Pass the latest successes on. Done in bulk, to keep it off the hot path."""
+        if count := self._instants:
+            self._starts += [self._instant[0]] * count
+            self._times += [self._instant[1]] * count
+            self._instants = 0
         if starts := self._starts:
             times, self._starts, self._times = self._times, [], []
             self.timeout = self._usual_timeout()
