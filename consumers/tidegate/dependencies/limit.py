@@ -106,7 +106,8 @@ class AdaptiveLimit:
             window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             # After a stall the calls all end together. If most have not, they stand in a queue.
             stall = window.span < _BRIEF and window.served > window.used / 2 and not self._grew_from
-            if base.over(window) > _DOUBLE and stall:
+            # A dependency that thrashes may be past saving after a second look.
+            if base.over(window) > _DOUBLE and stall and self._target >= TARGET:
                 gauge.unsettle()
                 window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             if self._grew_from and not self._replicas and base.confirm(before, window):
