@@ -17,6 +17,7 @@ from pika import exceptions
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.channel import NOT_FOUND, Channel, Refused
 from tidegate_rabbitmq.copies import Outgoing
+from tidegate_rabbitmq.getter import Getter
 from tidegate_rabbitmq.options import Options
 from tidegate_rabbitmq.publisher import Publisher
 from tidegate_rabbitmq.wire import Wire
@@ -43,6 +44,7 @@ class Depth(NamedTuple):
 class Link:
     _consuming: Wire
     _publishing: Wire
+    _getter: Getter
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -61,6 +63,7 @@ class Link:
 
     async def open(self, group: str) -> Self:
         began = time.monotonic()
+        self._getter = Getter(lambda: self._connect(f"tidegate {group} (checking)", vital=False))
         try:
             self._consuming = await self._connect(f"tidegate {group} (consuming)")
             self._publishing = await self._connect(f"tidegate {group} (publishing)")
@@ -76,7 +79,7 @@ class Link:
     async def close(self) -> None:
         self._lose("it was closed")
         try:
-            for wire in self._wires:
+            for wire in list(self._wires):
                 if wire.is_open:
                     wire.close()
             await self._ended()
@@ -86,7 +89,7 @@ class Link:
 
     def abort(self, reason: str) -> None:
         self._lose(reason)
-        for wire in self._wires:
+        for wire in list(self._wires):
             wire.abort(ConnectionAbortedError(reason))
 
     def channel(self) -> Channel:
@@ -128,7 +131,7 @@ class Link:
             if (depth := await self.depth(queue)) is None:
                 return Depth(0, 0)
             if depth.doubtful:
-                found = await self._finds_message(queue)
+                found = await self._getter.finds_message(queue)
                 # The message of the last round may not have been back yet.
                 if not found and not taken:
                     return depth
@@ -165,18 +168,9 @@ class Link:
             if not channel.error:
                 self._spare.append(channel)
 
-    async def _finds_message(self, queue: str) -> bool:
-        found: list[object] = []
-        async with self._borrowed() as channel:
-            await channel.opened()
-            channel.receive(found.extend)
-            self._consuming.get(channel.number, queue)
-            await channel.call(channel.pika.basic_qos)
-            if found:
-                channel.close()
-        return bool(found)
-
-    async def _connect(self, name: str) -> Wire:
+    async def _connect(self, name: str, *, vital: bool = True) -> Wire:
+        """The link is lost when a `vital` connection ends."""
+        self._check()
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[BaseException | None] = loop.create_future()
         ended = asyncio.Event()
@@ -187,14 +181,22 @@ class Link:
 
         def closed(_: object, error: BaseException) -> None:
             ended.set()
-            if not self.lost.done():
+            self._wires.pop(wire, None)
+            if vital and not self.lost.done():
                 self.abort(_explain(error))
 
         parameters = copy.copy(self.options.parameters)
         parameters.client_properties = {"connection_name": name, **(parameters.client_properties or {})}
         wire = Wire(parameters, opened, opened, closed, loop)
         self._wires[wire] = ended
-        if error := await outcome:
+        try:
+            error = await outcome
+        except asyncio.CancelledError:
+            self._wires.pop(wire, None)
+            wire.abort(ConnectionAbortedError("it is no longer wanted"))
+            raise
+        if error:
+            self._wires.pop(wire, None)
             raise BrokerError(f"Cannot connect to RabbitMQ at {self.options.address}: {_explain(error)}")
         return wire
 
@@ -239,7 +241,7 @@ class Link:
     async def _ended(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT):
-                for ended in self._wires.values():
+                for ended in list(self._wires.values()):
                     await ended.wait()
 
 
