@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -26,6 +27,8 @@ from tidegate_rabbitmq.topology import Kind
 # to finish. The rest is for giving back.
 _HOLD_SHARE, _DRAIN_SHARE = 0.7, 0.15
 _LOOKS_PER_TIMEOUT = 50
+# Seconds between looks at the brake while there is no alarm.
+_BRAKE_PERIOD = 10
 # For each of the steps of a close that wait for a confirm.
 _STEP_TIMEOUT = 2.5
 # Other workers' delayed messages show in the backlog within this many seconds.
@@ -42,6 +45,9 @@ class RabbitAssignment:
         self._lanes = Lanes(epoch, self.intake, kind)
         self.lanes: Mapping[bytes, int] = self._lanes.counts
         self._over = self._taken_over = False
+        self._sorts = epoch.topology.ordered and kind != "stream"
+        self._unsorted = self._sorts
+        """Until the source's returned messages are all taken, what it holds is not fit to record."""
         self._wanted = asyncio.Event()
         self._empty_until: dict[int, float] = {}
         self._arrivals: dict[Feed, int] = {}
@@ -138,14 +144,15 @@ class RabbitAssignment:
                     await self._lanes.flush()
                     await epoch.finish_rescues()
             epoch.cancel_tasks()
-            if progress := self.intake.progress:
+            if (progress := self.intake.progress) and not self._unsorted:
                 with contextlib.suppress(TimeoutError, BrokerError):
                     await asyncio.wait_for(progress.save(running=False), _STEP_TIMEOUT)
             await epoch.stop_feeds()
             if self._kind == "quorum" and epoch.endangered:
                 await epoch.brake.apply(epoch.link)
-            if epoch.topology.ordered and self._taken_over and self._kind != "stream":
+            if self._sorts and not self._unsorted:
                 note_held(epoch, self.intake.source, self._kind)
+            if self._sorts and self._taken_over:
                 self._lanes.note_held()
             await epoch.give_back(_STEP_TIMEOUT)
         finally:
@@ -153,9 +160,10 @@ class RabbitAssignment:
 
     async def _take_over(self) -> None:
         epoch, intake = self._epoch, self.intake
-        if epoch.topology.ordered and self._kind != "stream":
+        if self._sorts:
             taken = await take_source(epoch, intake.source, self._kind)
             intake.source.stock.add(intake.progress.admit(taken) if intake.progress else taken)
+            self._unsorted = False
             if self._kind == "quorum":
                 await move_to_front(epoch, intake.source)
         # Also when unordered, in case the source was ordered before.
@@ -184,11 +192,12 @@ class RabbitAssignment:
         self.intake.braked = False
 
     async def _watch_brake(self) -> None:
-        """Under an alarm, stop reading before another worker gives back what it could not copy."""
+        """Stop reading before another worker gives back what it could not copy, and clear a stale brake."""
         epoch, intake = self._epoch, self.intake
-        while True:
-            await asyncio.sleep(epoch.link.options.consumer_timeout / _LOOKS_PER_TIMEOUT)
-            if epoch.link.blocked and not intake.braked and await epoch.brake.is_on(epoch.link):
+        for second in itertools.count(1):
+            await asyncio.sleep(_until_next_second())
+            due = epoch.link.blocked or not second % _BRAKE_PERIOD
+            if due and not intake.braked and await epoch.brake.look(epoch.link):
                 intake.braked = True
                 intake.advance()
                 await self._release_brake()
@@ -251,7 +260,7 @@ class RabbitAssignment:
             epoch.report()
             with contextlib.suppress(BrokerError):
                 await self._lanes.tick()
-                if self.intake.progress and not epoch.link.blocked:
+                if self.intake.progress and not (self._unsorted or epoch.link.blocked):
                     await self.intake.progress.save()
 
 

@@ -4,13 +4,18 @@ Each further delivery would bring them closer to being deleted. Under an alarm n
 a queue can be declared. So an empty queue tells other workers, and later ones, that the brake is on.
 """
 
+import asyncio
 import contextlib
 
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.channel import Refused
 from tidegate_rabbitmq.copies import PROBE
 from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.publisher import Unroutable
 from tidegate_rabbitmq.topology import Topology, send
+
+# A publish that takes longer may have met an alarm.
+_RETURN_TIME = 1.0
 
 
 class Brake:
@@ -27,6 +32,16 @@ class Brake:
             # It is there, on a node that is down.
             return True
 
+    async def look(self, link: Link) -> bool:
+        """`is_on`, for asking often. The broker logs a request for a missing queue, but not a return."""
+        if not (self._applied or link.blocked):
+            with contextlib.suppress(TimeoutError, BrokerError):
+                try:
+                    await asyncio.wait_for(link.send(self._topology.brake.name, [PROBE]), _RETURN_TIME)
+                except Unroutable:
+                    return False
+        return await self.is_on(link)
+
     async def apply(self, link: Link) -> None:
         self._applied = True
         with contextlib.suppress(BrokerError):
@@ -35,8 +50,7 @@ class Brake:
     async def release(self, link: Link) -> None:
         """Waits out an alarm, and raises if copies are still refused."""
         topology = self._topology
-        # Nothing but copies may go into an ordered source's front queue.
-        await send(link, topology.state if topology.ordered else topology.retry, [PROBE])
+        await send(link, topology.front if topology.ordered else topology.retry, [PROBE])
         await self.clear(link)
 
     async def clear(self, link: Link) -> None:

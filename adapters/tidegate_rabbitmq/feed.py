@@ -65,7 +65,7 @@ class Feed:
         self._consumer = ""
         self._starts: list[int] = []
         """The last tag before each consumer."""
-        self._changing = False
+        self._changing = self._pulling = False
         self._change: asyncio.Task[None] | None = None
         self._filled = asyncio.Event()
         self._released: list[int] = []
@@ -119,6 +119,8 @@ class Feed:
 
     async def pull(self, count: int) -> None:
         """Fetch `count` messages known to be ready, or the one of `attach`, and leave no consumer."""
+        # The ack of a probe would open the window again, so it waits.
+        self._pulling = True
         if not self.prefetch:
             await self._consume(count)
         # Only another consumer can keep the window from filling.
@@ -127,6 +129,8 @@ class Feed:
             if not await self._fill(5) and arrivals == self.arrivals:
                 break
         await self._cancel()
+        self._pulling = False
+        self._send_acks()
 
     def oldest(self, now: float) -> float:
         """Seconds for which the oldest message has been held, to the precision of these calls."""
@@ -266,7 +270,7 @@ class Feed:
 
     def _on_timer(self) -> None:
         self._timer = None
-        if self._change:
+        if self._change or self._pulling:
             return
         if self._must_stop():
             self._start_change()

@@ -22,8 +22,8 @@ log = logging.getLogger("tidegate.rabbitmq")
 
 # Between looks for a missing queue, and between failed epochs.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
-# An epoch that fails after it began has charged a delivery to all that it held, so these pauses grow longer.
-# One that lasted this long starts them afresh.
+# An epoch that fails, even as it loads, has charged a delivery to all that it held, so these pauses grow
+# longer. One that lasted this long starts them afresh.
 _LONGEST_FAULT_PAUSE = 30.0
 _CLOSE_TIMEOUT = 8
 
@@ -148,7 +148,7 @@ class RabbitSubscription:
         await self._own(epoch, lock, kind, may_declare)
 
     async def _own(self, epoch: Epoch, lock: Lock | None, kind: Kind, may_declare: bool) -> None:
-        assignment = None
+        assignment, sound = None, False
         if lock:
             lock.channel.on_lost = epoch.lose
             epoch.spawn(lock.keep())
@@ -163,16 +163,13 @@ class RabbitSubscription:
                 assignment.begin()
                 began = time.monotonic()
                 ending = await asyncio.shield(epoch.ending)
-                faulty = ending.error and not epoch.link.lost.done()
-                if faulty and time.monotonic() < began + _LONGEST_FAULT_PAUSE:
-                    self._fault_pause = min(self._fault_pause * 2, _LONGEST_FAULT_PAUSE)
-                else:
-                    self._fault_pause = _FIRST_PAUSE
-                self._pause = self._fault_pause
+                sound = not ending.error or time.monotonic() >= began + _LONGEST_FAULT_PAUSE
                 if epoch.link.lost.done():
                     self._report(Reason.DISCONNECTED, epoch.link.lost.result())
                 await self._sink.revoke(ending.within)
         finally:
+            longer = min(self._fault_pause * 2, _LONGEST_FAULT_PAUSE)
+            self._pause = self._fault_pause = _FIRST_PAUSE if sound or epoch.link.lost.done() else longer
             self._assignment, self._may_declare, self._size = None, None, epoch.outsize
             self._closing = asyncio.create_task(_give_up(epoch, assignment, lock))
             await asyncio.shield(self._closing)

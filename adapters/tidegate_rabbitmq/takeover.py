@@ -27,9 +27,11 @@ from tidegate_rabbitmq.topology import Kind
 # read-ahead, and by default that stays far below these.
 _MAX_MESSAGES = 50_000
 _MAX_BYTES = 256 << 20
-_STEP_BYTES = 4 << 20
-# Also the most new messages that are taken along, to find where the returned ones end.
-_MAX_STEP = 128
+# Each step leaves a cancelled consumer that holds messages, and older brokers give back those of more than 32
+# in the order of a hash. Steps of half of what was taken, within these bounds, reach either limit in about
+# 20. A step is also the most new messages that are taken along, to find where the returned ones end.
+_STEP_MESSAGES = (128, 8192)
+_STEP_BYTES = (4 << 20, 32 << 20)
 # The lock and the held messages are freed by the same event, but by different processes of the broker.
 _RELEASE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
 
@@ -119,23 +121,31 @@ def _collecting(feed: Feed, kind: Kind) -> Iterator[list[RabbitMessage]]:
 async def _pull(
     epoch: Epoch, feed: Feed, kind: Kind, taken: list[RabbitMessage], *, everything: bool = False
 ) -> None:
-    budget, step = _MAX_BYTES, 1
+    size, step = 0, 1
     count, digest = (0, "") if everything else _read_note(epoch, feed)
     while (ready := (await feed_depth(epoch, feed, kind)).messages) or (feed.prefetch and feed.full):
         if feed.prefetch:
             # Its message may have come before the last owner let go, so it does not show the end.
             await feed.pull(1)
             continue
-        before = len(taken)
+        before, arrivals = len(taken), feed.arrivals
         if before == count and digest == _digest(epoch, kind, taken, 0):
             break
         await feed.pull(min(ready, step, count - before if count > before else step))
-        budget -= sum(len(message.body) for message in taken[before:])
+        size += sum(len(message.body) for message in taken[before:])
+        if feed.arrivals == arrivals:
+            break
         if len(taken) == before:
+            # Only probes came.
+            continue
+        if not everything and (not taken[-1].redelivered or len(taken) >= _MAX_MESSAGES or size > _MAX_BYTES):
             break
-        if not everything and (not taken[-1].redelivered or len(taken) >= _MAX_MESSAGES or budget < 0):
-            break
-        step = max(min(step * 4, _MAX_STEP, int(_STEP_BYTES / (feed.size + 1))), 1)
+        fitting = int(_half(size, *_STEP_BYTES) / (feed.size + 1))
+        step = max(min(step * 4, _half(len(taken), *_STEP_MESSAGES), fitting), 1)
+
+
+def _half(amount: int, least: int, most: int) -> int:
+    return min(max(amount // 2, least), most)
 
 
 def _marks_ahead(epoch: Epoch) -> list[str]:

@@ -64,7 +64,7 @@ class Topology:
         )
         self.state = Queue(self._name("state"), {**_STREAM, "x-max-length-bytes": STATE_BYTES})
         self.lock = Queue(self._name("lock"), _LOCK)
-        self.brake = Queue(self._name("brake"), {"x-queue-type": "classic"})
+        self.brake = Queue(self._name("brake"), {"x-queue-type": "classic", "x-max-length": 0})
         self.tiers = {tier: self._tier(tier) for tier in DELAY_TIERS if tier}
         self.ordered = source.ordered
         self.exclusive = source.ordered or replay is not None

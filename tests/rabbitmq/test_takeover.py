@@ -1,0 +1,104 @@
+"""Takeovers that are large or slow, or that fail."""
+
+import asyncio
+import time
+
+import pytest
+
+from tests.contract.support import Worker, bodies, holding, numbered, successor
+from tidegate.broker import Replay, Source
+from tidegate.errors import BrokerError
+from tidegate.reasons import Reason
+from tidegate_rabbitmq import assignment
+from tidegate_rabbitmq.lanes import Lanes
+from tidegate_rabbitmq.wire import Wire
+
+from .support import on_quorum, side
+
+pytestmark = on_quorum
+
+
+async def test_a_get_that_closes_its_connection_stops_only_its_own_source(rig, monkeypatch):
+    healthy, _ = await holding(rig, [b"held"])
+    source, get = await rig.source(), Wire.get
+    # A get from a stream closes the connection, like one from a quorum queue that has no leader.
+    swaps = {side(rig, source, "front"): side(rig, source, "state")}
+    monkeypatch.setattr(Wire, "get", lambda wire, number, queue: get(wire, number, swaps.get(queue, queue)))
+    sick = await rig.subscribe(healthy.broker, Source(source, ordered=True), Worker())
+    await healthy.until(lambda: sick.troubles, "a report")
+    assert list(sick.troubles) == [Reason.UNREADABLE]
+    swaps.clear()
+    await healthy.until(lambda: sick.assignments, "the recovery")
+    assert not healthy.revocations
+
+
+async def test_gets_share_one_connection_which_closes_when_idle(rig):
+    queues = [await rig.source() for _ in range(3)]
+    link = (await rig.connect())._connector.link
+    await asyncio.gather(*map(link.sure_depth, queues))
+    assert len(link._wires) == 3
+    await Worker().until(lambda: len(link._wires) == 2, "the close")
+    assert not link.lost.done()
+
+
+@pytest.fixture
+def failures(monkeypatch):
+    """Every takeover fails after it has taken the source. Lists when, and how many messages it held."""
+    seen = []
+
+    async def fail(lanes):
+        seen.append((time.monotonic(), len(lanes._intake.source.unacked)))
+        raise BrokerError("A lane cannot be read")
+
+    monkeypatch.setattr(Lanes, "take_over", fail)
+    return seen
+
+
+async def test_a_takeover_that_keeps_failing_takes_no_more_and_backs_off(rig, failures):
+    source = Source(await rig.source(), ordered=True)
+    await rig.produce(source.name, numbered(500))
+    worker = await Worker.start(rig, source)
+    await worker.until(lambda: len(failures) == 6, "six takeovers")
+    times, held = zip(*failures, strict=True)
+    assert len(set(held)) == 1
+    assert times[5] - times[4] >= 1.6
+
+
+async def test_a_large_takeover_leaves_few_consumers(rig):
+    source = Source(await rig.source(), ordered=True)
+    await rig.produce(source.name, numbered(5000))
+    worker = await Worker.start(rig, source, read_ahead=20_000)
+    await worker.received(5000)
+    await worker.stop()
+    worker = await successor(worker, ordered=True, read_ahead=20_000)
+    assert bodies(await worker.received(5000)) == numbered(5000)
+    assert worker.assignment.intake.source.consumers() <= 20
+
+
+@pytest.mark.parametrize("ending", ["stop", "crash"])
+async def test_a_replay_that_ends_during_its_takeover_keeps_its_range(rig, monkeypatch, ending):
+    queue = await rig.source()
+    source = Source(await rig.source(), ordered=True, replay=Replay("night", queue=queue))
+    await rig.produce(queue, numbered(3))
+    take, taken = assignment.take_source, asyncio.Event()
+
+    async def stall(*arguments):
+        await take(*arguments)
+        taken.set()
+        await asyncio.Event().wait()
+
+    worker = await Worker.start(rig, source, read_ahead=0, crashable=True)
+    await worker.owning()
+    await rig.produce(queue, [b"too late"])
+    with monkeypatch.context() as patch:
+        patch.setattr(assignment, "take_source", stall)
+        worker.subscription.resize(10)
+        await taken.wait()
+    if ending == "crash":
+        # Checkpoints are saved on the second.
+        await asyncio.sleep(1.6)
+    await getattr(worker, ending)()
+
+    worker = await Worker.start(rig, source, read_ahead=0)
+    await worker.owning()
+    assert await worker.subscription.backlog() == 3
