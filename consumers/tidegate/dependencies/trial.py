@@ -25,7 +25,7 @@ _GONE = 0.15
 _GAIN = 0.04
 """The least gain in goodput that is worth a step away from `TARGET`."""
 _LIKELY = 0.5
-"""The share of the usual evidence that will do for keeping a step that was proven once."""
+"""The share of the usual evidence that will do for a step that was proven once, or will be looked at again."""
 _PRECISE = 0.015
 """A standard error of goodput at which `_GAIN` between two windows is two standard errors."""
 
@@ -63,9 +63,8 @@ class Trial:
                 best, first = lower, higher  # Each step's gain was within chance, but not that of both.
             else:
                 break
-        # A stall or others' traffic can make a limit look worse than it is, so it gets a second look.
         doubted = best.limit < first.limit and not self._homeward(best, first)
-        if best is first or (doubted and not _gains(best, (yield from self._measure(first.limit)))):
+        if best is first or (doubted and not (yield from self._is_worse(first, best))):
             return None
         # A target must stand clear of the baseline's error, and of what one permit changes.
         least = min(max(_LOWEST, 2 * self._base.error, 1 / (best.limit + 1)), TARGET)
@@ -80,6 +79,12 @@ class Trial:
                 break
             best = lower
         return best, lower
+
+    def _is_worse(self, first: Window, best: Window) -> Ticks[bool]:
+        """A second look. Stalls and others' traffic move goodput by more than its calls' spread shows."""
+        again = yield from self._measure(first.limit)
+        lead = best.goodput - max(first.goodput, again.goodput)
+        return _gains(best, again) and lead > 2 * abs(first.goodput - again.goodput)
 
     def _has_room(self, first: Window, higher: Window) -> Ticks[bool]:
         """Whether there is no queue after all: the capacity has grown, or the baseline was too low."""
@@ -96,7 +101,9 @@ class Trial:
         too_long = there.limit > here.limit and self._expected(here, there.limit) > _HIGHEST
         if too_long or not self._usable(there):
             return False
-        return not _gains(here, there, _LIKELY) if self._homeward(there, here) else _gains(there, here)
+        if self._homeward(there, here):
+            return not _gains(here, there, _LIKELY)
+        return _gains(there, here, _LIKELY if there.limit < here.limit else 1)
 
     def _homeward(self, there: Window, here: Window) -> bool:
         nearer = abs(self._expected(here, there.limit) - TARGET) < abs(self._base.over(here) - TARGET)
