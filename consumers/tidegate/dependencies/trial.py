@@ -25,7 +25,7 @@ _GONE = 0.15
 _GAIN = 0.04
 """The least gain in goodput that is worth a step away from `TARGET`."""
 _LIKELY = 0.5
-"""The share of the usual evidence that will do for a step that was proven once, or will be looked at again."""
+"""The share of the usual evidence that will do for a step that was proven once, or gets a second look."""
 _PRECISE = 0.015
 """A standard error of goodput at which `_GAIN` between two windows is two standard errors."""
 
