@@ -64,6 +64,18 @@ def best_fixed(scenario, seed):
     return max(runs.items(), key=lambda run: (round(min(run[1].goodput, 1), 2), -run[1].latency))
 
 
+def attainable(scenario, seed):
+    """The worst phase's goodput, if each phase had its own best fixed limit from the start."""
+    best = []
+    for start, end in scenario.phases():
+        alone = {"dependencies": scenario.at(start).dependencies, "changes": [], "duration": end - start}
+        model = alone["dependencies"]["api"]
+        knee = model.capacity * model.call_time
+        limits = {max(1, round(knee * factor)) for factor in (0.85, 1, 1.15, 1.4)}
+        best.append(max(figures(scenario.model_copy(update=alone), seed, limit).goodput for limit in limits))
+    return min(best)
+
+
 def one_limit(seed):
     """A limit's worst case over three scenarios. Over all of them it can only be worse."""
     for limit in FIXED_LIMITS:
@@ -119,6 +131,7 @@ def at_random(count, seed):
         if runs[-1].goodput < 0.9:
             for part in scenario, *scenario.changes:
                 print(" ", part.dependencies["api"].model_dump(exclude_unset=True))
+            print(f"  with the best fixed limit for each phase: {attainable(scenario, number):.0%}")
     print(summary(runs))
 
 
