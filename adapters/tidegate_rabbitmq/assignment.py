@@ -167,7 +167,7 @@ class RabbitAssignment:
             if self._kind == "quorum":
                 await move_to_front(epoch, intake.source)
         # Also when unordered, in case the source was ordered before.
-        if (await epoch.link.sure_depth(epoch.topology.front.name)).messages:
+        if any(await epoch.link.sure_depth(epoch.topology.front.name)):
             await take_front(epoch, intake.open_front())
         await self._lanes.take_over()
         again = [message for feed in epoch.feeds for message in feed.stock.waiting if message.redelivered]

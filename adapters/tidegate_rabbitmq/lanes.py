@@ -70,8 +70,8 @@ class Lanes:
     async def take_over(self) -> None:
         epoch = self._epoch
         for lane in self._pool if epoch.topology.ordered else ():
-            lane.stored = (await epoch.link.sure_depth(lane.queue.name)).messages
-            if lane.stored:
+            lane.stored = 0
+            if any(await epoch.link.sure_depth(lane.queue.name)):
                 feed = lane.open_feed()
                 feed.stock.add(await take_returned(epoch, feed, self._kind))
                 lane.stored = (await feed_depth(epoch, feed, self._kind)).messages

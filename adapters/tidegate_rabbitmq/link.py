@@ -134,7 +134,8 @@ class Link:
                 found = await self._getter.finds_message(queue)
                 # The message of the last round may not have been back yet.
                 if not found and not taken:
-                    return depth
+                    # It has just answered, so now it also says whether a consumer holds any.
+                    return await self.depth(queue) or depth
                 taken = found
             elif not (taken and depth.consumers):
                 return depth

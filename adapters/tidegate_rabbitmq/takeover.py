@@ -50,14 +50,15 @@ async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
 
 
 async def take_returned(epoch: Epoch, feed: Feed, kind: Kind) -> list[RabbitMessage]:
-    """What earlier owners held, and maybe a few more, in its first order."""
+    """What earlier owners held, and maybe a few more, in its first order, once the last has let go."""
     with _collecting(feed, kind) as taken:
+        await _outwait_others(epoch, feed, kind)
         await _pull(epoch, feed, kind, taken)
     return taken
 
 
 async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> list[RabbitMessage]:
-    """Like `take_returned`, once the last owner has let go."""
+    """Like `take_returned`, for the source."""
     with _collecting(source, kind) as taken:
         await _outwait_others(epoch, source, kind)
         # A classic queue keeps its order, so it is only searched for messages that come before a lane's.
@@ -78,6 +79,8 @@ async def move_to_front(epoch: Epoch, source: Feed) -> None:
 
 async def take_front(epoch: Epoch, front: Feed) -> None:
     with _collecting(front, "quorum") as taken:
+        if epoch.topology.ordered:
+            await _outwait_others(epoch, front, "quorum")
         await _pull(epoch, front, "quorum", taken, everything=True)
     for message in taken:
         message.redelivered = True
@@ -152,22 +155,22 @@ def _marks_ahead(epoch: Epoch) -> list[str]:
     return [mark for value in epoch.state.values.values() for mark in read_record(value)[1]]
 
 
-async def _outwait_others(epoch: Epoch, source: Feed, kind: Kind) -> None:
+async def _outwait_others(epoch: Epoch, feed: Feed, kind: Kind) -> None:
     """A quorum queue may keep messages for a consumer whose node is down. Reading on would pass them."""
     for pause in _RELEASE_PAUSES:
-        if not (await feed_depth(epoch, source, kind)).consumers:
+        if not (await feed_depth(epoch, feed, kind)).consumers:
             return
         await asyncio.sleep(pause)
     if kind != "quorum":
         return
     detail = (
-        f"{source.queue!r} has another consumer, which may hold earlier messages. "
+        f"{feed.queue!r} has another consumer, which may hold earlier messages. "
         "Stop it, or if its RabbitMQ node is down, start that node again"
     )
     # An earlier attempt's fault has the same reason, and would keep this one out of the log.
     epoch.sink.trouble(Reason.UNREADABLE, None)
     try:
-        while not epoch.ending.done() and (await feed_depth(epoch, source, kind)).consumers:
+        while not epoch.ending.done() and (await feed_depth(epoch, feed, kind)).consumers:
             epoch.sink.trouble(Reason.UNREADABLE, detail)
             await asyncio.sleep(_RELEASE_PAUSES[-1])
     finally:

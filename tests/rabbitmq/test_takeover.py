@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.contract.support import Worker, bodies, holding, numbered, successor
+from tests.rigs import Record
 from tidegate.broker import Replay, Source
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
@@ -39,6 +40,27 @@ async def test_gets_share_one_connection_which_closes_when_idle(rig):
     assert len(link._wires) == 3
     await Worker().until(lambda: len(link._wires) == 2, "the close")
     assert not link.lost.done()
+
+
+@pytest.mark.parametrize("held", [2, 4])
+async def test_a_new_owner_waits_for_lane_messages_that_a_lost_consumer_holds(rig, held):
+    """A quorum queue keeps a cancelled consumer's messages while its node is down."""
+    records = [Record(body, b"key") for body in numbered(6)]
+    first, messages = await holding(rig, records[:4], ordered=True)
+    await first.open_lane(b"key", messages)
+    await first.stop()
+    await rig.produce(first.source, records[4:])
+
+    async with rig.connection.channel() as channel:
+        await channel.set_qos(held)
+        lane, taken = await channel.get_queue(side(rig, first.source, "lane-0")), asyncio.Queue()
+        tag = await lane.consume(taken.put)
+        await first.until(lambda: taken.qsize() == held, "the lane's messages")
+        await lane.cancel(tag)
+        second = await successor(first, ordered=True)
+        await second.until(lambda: second.troubles or second.assignments, "a report")
+        assert "has another consumer" in second.troubles[Reason.UNREADABLE]
+    assert bodies(await second.drain()) == numbered(6)
 
 
 @pytest.fixture
