@@ -20,7 +20,8 @@ from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lanes import Lanes
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.replay import resume
-from tidegate_rabbitmq.takeover import move_to_front, note_held, take_front, take_source
+from tidegate_rabbitmq.takeover import move_to_front, note_held, outwait_owner, take_front, take_source
+from tidegate_rabbitmq.tether import tether
 from tidegate_rabbitmq.topology import Kind
 
 # Shares of the consumer timeout: a message held for the first ends the epoch, and handlers get the second
@@ -160,6 +161,8 @@ class RabbitAssignment:
 
     async def _take_over(self) -> None:
         epoch, intake = self._epoch, self.intake
+        if tethered := self._sorts and self._kind == "quorum":
+            await outwait_owner(epoch)
         if self._sorts:
             taken = await take_source(epoch, intake.source, self._kind)
             intake.source.stock.add(intake.progress.admit(taken) if intake.progress else taken)
@@ -167,12 +170,14 @@ class RabbitAssignment:
             if self._kind == "quorum":
                 await move_to_front(epoch, intake.source)
         # Also when unordered, in case the source was ordered before.
-        if any(await epoch.link.sure_depth(epoch.topology.front.name)):
+        if (await epoch.link.sure_depth(epoch.topology.front.name)).messages:
             await take_front(epoch, intake.open_front())
         await self._lanes.take_over()
         again = [message for feed in epoch.feeds for message in feed.stock.waiting if message.redelivered]
         await epoch.histories.explain(again, can_write=not epoch.link.blocked)
         self._taken_over = True
+        if tethered:
+            epoch.spawn(tether(epoch))
 
     async def _open_source(self) -> None:
         """What `load` had to leave for later."""

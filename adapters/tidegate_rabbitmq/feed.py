@@ -41,6 +41,9 @@ class Feed:
     Cancelling a quorum queue's consumer charges and reorders the messages that are in transit. None are
     when its window is full, so acks are withheld until then. Held messages stay held, on top of the new
     window.
+
+    When a node dies, a quorum queue never gives back what a channel held through cancelled consumers alone.
+    So a feed that holds messages and wants no more keeps an *anchor*: a consumer with a window of one.
     """
 
     def __init__(self, channel: Channel, queue: str, source: str, *, ordered: bool, copies: bool) -> None:
@@ -56,6 +59,8 @@ class Feed:
         """How many are on their way to a lane."""
         self.prefetch = 0
         """Of the present consumer, or 0 without one."""
+        self.anchors = True
+        """Whether the queue needs an anchor."""
         self.arguments: Callable[[], dict[str, Any]] = dict
         self.on_arrival: Callable[[Feed, list[RabbitMessage]], None] = ignore
         self.on_acks: Callable[[], None] = ignore
@@ -65,7 +70,7 @@ class Feed:
         self._consumer = ""
         self._starts: list[int] = []
         """The last tag before each consumer."""
-        self._changing = self._pulling = False
+        self._changing = self._pulling = self._steered = self._anchored = False
         self._change: asyncio.Task[None] | None = None
         self._filled = asyncio.Event()
         self._released: list[int] = []
@@ -93,13 +98,14 @@ class Feed:
     def aim(self, window: int, limit: int) -> None:
         """Move towards a prefetch of `window`, but open no consumer while `limit` messages are held."""
         self._window, self._limit = min(window, MAX_PREFETCH), limit
-        prefetch = self.prefetch
-        self._changing = bool(prefetch) and not prefetch / _TOLERANCE <= self._window <= prefetch * _TOLERANCE
+        prefetch, self._steered = self.prefetch, True
+        fits = prefetch / _TOLERANCE <= self._window <= prefetch * _TOLERANCE
+        self._changing = bool(prefetch) and not (fits or (self._anchored and self._needs_anchor()))
         self._advance()
 
     def top_up(self) -> None:
         """Take a new window if stuck messages fill this one."""
-        if self.prefetch and self.full and not self._released and self._below_limit():
+        if self.prefetch and self.full and not self._released and self._wants_more():
             self._start_change()
 
     def release(self, message: RabbitMessage) -> None:
@@ -144,7 +150,7 @@ class Feed:
 
     async def stop(self) -> None:
         """Stop arrivals where that is safe, and send the acks."""
-        self._window = 0
+        self._window, self._steered = 0, False
         self.on_acks = ignore
         self._unschedule()
         if self._change:
@@ -165,7 +171,7 @@ class Feed:
 
     def abandon(self) -> None:
         self._unschedule()
-        self._window = 0
+        self._window, self._steered = 0, False
         self.unacked.clear()
         self.stock.clear()
         self.channel.close()
@@ -201,7 +207,7 @@ class Feed:
 
     def _advance(self) -> None:
         if not self.prefetch:
-            if self._window and self._below_limit():
+            if self._wants_more() or self._needs_anchor():
                 self._start_change()
         elif self._changing:
             if self.full:
@@ -218,8 +224,9 @@ class Feed:
             if self.prefetch:
                 await self._cancel()
             self._send_acks()
-            if self._window and self._below_limit():
-                await self._consume(self._window)
+            self._anchored = self._needs_anchor()
+            if self._anchored or self._wants_more():
+                await self._consume(1 if self._anchored else self._window)
         except BrokerError as error:
             self.channel.on_lost(error)
             return
@@ -227,7 +234,8 @@ class Feed:
             self._change = None
         if self._released:
             self._schedule(0)
-        self.aim(self._window, self._limit)
+        if self._steered:
+            self.aim(self._window, self._limit)
         self.on_acks()
 
     async def _consume(self, prefetch: int) -> None:
@@ -250,7 +258,13 @@ class Feed:
 
     def _must_stop(self) -> bool:
         """A paused worker leaves a shared queue to the others, full window or not."""
-        return bool(self.prefetch) and not self._window and not self._ordered
+        return self._changing and bool(self.prefetch) and not self._window and not self._ordered
+
+    def _wants_more(self) -> bool:
+        return bool(self._window) and self._below_limit()
+
+    def _needs_anchor(self) -> bool:
+        return self.anchors and self._steered and bool(self.unacked) and not self._wants_more()
 
     def _below_limit(self) -> bool:
         return len(self.unacked) - self.stock.shelved < self._limit

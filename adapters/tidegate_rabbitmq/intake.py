@@ -24,6 +24,7 @@ class Intake:
         # A stream is read again from an offset, so a cancel does not reorder it.
         ordered = topology.ordered and kind != "stream"
         self.source = epoch.open(topology.source.name, ordered=ordered, copies=False)
+        self.source.anchors = kind == "quorum"
         self.retry = epoch.open(topology.retry.name)
         self.front: Feed | None = None
         self.strays: deque[RabbitMessage] = deque()

@@ -85,6 +85,7 @@ class Lane:
     def open_feed(self) -> Feed:
         if self.feed is None:
             self.feed = self._epoch.open(self.queue.name, ordered=self._epoch.topology.ordered)
+            self.feed.anchors = self.queue.arguments["x-queue-type"] == "quorum"
             self.feed.on_arrival = self._epoch.screen(self._ready)
             self.feed.on_acks = lambda: self._changed(self)
         return self.feed

@@ -11,7 +11,7 @@ just that takes no more.
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
@@ -34,6 +34,8 @@ _STEP_MESSAGES = (128, 8192)
 _STEP_BYTES = (4 << 20, 32 << 20)
 # The lock and the held messages are freed by the same event, but by different processes of the broker.
 _RELEASE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
+# Each queue hears by itself that a node is back, and then takes a moment to find its consumers gone.
+_NODE_RETURNING = 3.0
 
 
 async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
@@ -47,6 +49,12 @@ async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
         await feed.channel.call(feed.channel.pika.basic_qos)
         return depth._replace(consumers=depth.consumers - 1)
     return depth or Depth(0, 0)
+
+
+async def outwait_owner(epoch: Epoch) -> None:
+    """Until the last owner's `tether` has gone."""
+    front = epoch.topology.front.name
+    await _outwait(epoch, front, lambda: epoch.link.sure_depth(front), "quorum")
 
 
 async def take_returned(epoch: Epoch, feed: Feed, kind: Kind) -> list[RabbitMessage]:
@@ -79,8 +87,6 @@ async def move_to_front(epoch: Epoch, source: Feed) -> None:
 
 async def take_front(epoch: Epoch, front: Feed) -> None:
     with _collecting(front, "quorum") as taken:
-        if epoch.topology.ordered:
-            await _outwait_others(epoch, front, "quorum")
         await _pull(epoch, front, "quorum", taken, everything=True)
     for message in taken:
         message.redelivered = True
@@ -156,22 +162,27 @@ def _marks_ahead(epoch: Epoch) -> list[str]:
 
 
 async def _outwait_others(epoch: Epoch, feed: Feed, kind: Kind) -> None:
+    await _outwait(epoch, feed.queue, lambda: feed_depth(epoch, feed, kind), kind)
+
+
+async def _outwait(epoch: Epoch, queue: str, depth: Callable[[], Awaitable[Depth]], kind: Kind) -> None:
     """A quorum queue may keep messages for a consumer whose node is down. Reading on would pass them."""
     for pause in _RELEASE_PAUSES:
-        if not (await feed_depth(epoch, feed, kind)).consumers:
+        if not (await depth()).consumers:
             return
         await asyncio.sleep(pause)
     if kind != "quorum":
         return
     detail = (
-        f"{feed.queue!r} has another consumer, which may hold earlier messages. "
+        f"{queue!r} has another consumer, which may hold earlier messages. "
         "Stop it, or if its RabbitMQ node is down, start that node again"
     )
     # An earlier attempt's fault has the same reason, and would keep this one out of the log.
     epoch.sink.trouble(Reason.UNREADABLE, None)
     try:
-        while not epoch.ending.done() and (await feed_depth(epoch, feed, kind)).consumers:
+        while not epoch.ending.done() and (await depth()).consumers:
             epoch.sink.trouble(Reason.UNREADABLE, detail)
             await asyncio.sleep(_RELEASE_PAUSES[-1])
+        await asyncio.wait([epoch.ending], timeout=_NODE_RETURNING)
     finally:
         epoch.sink.trouble(Reason.UNREADABLE, None)
