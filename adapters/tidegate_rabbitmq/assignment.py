@@ -20,8 +20,14 @@ from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lanes import Lanes
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.replay import resume
-from tidegate_rabbitmq.takeover import move_to_front, note_held, outwait_owner, take_front, take_source
-from tidegate_rabbitmq.tether import tether
+from tidegate_rabbitmq.takeover import (
+    begin_takeover,
+    end_takeover,
+    move_to_front,
+    note_held,
+    take_front,
+    take_source,
+)
 from tidegate_rabbitmq.topology import Kind
 
 # Shares of the consumer timeout: a message held for the first ends the epoch, and handlers get the second
@@ -162,7 +168,7 @@ class RabbitAssignment:
     async def _take_over(self) -> None:
         epoch, intake = self._epoch, self.intake
         if tethered := self._sorts and self._kind == "quorum":
-            await outwait_owner(epoch)
+            await begin_takeover(epoch)
         if self._sorts:
             taken = await take_source(epoch, intake.source, self._kind)
             intake.source.stock.add(intake.progress.admit(taken) if intake.progress else taken)
@@ -177,7 +183,7 @@ class RabbitAssignment:
         await epoch.histories.explain(again, can_write=not epoch.link.blocked)
         self._taken_over = True
         if tethered:
-            epoch.spawn(tether(epoch))
+            end_takeover(epoch)
 
     async def _open_source(self) -> None:
         """What `load` had to leave for later."""

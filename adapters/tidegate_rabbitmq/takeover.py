@@ -4,6 +4,9 @@ A quorum queue puts returned messages behind those that were returned before and
 short-lived owner rotates them. Every owner reads from the front, which means that an earlier message was
 delivered at least as often as a later one: sorting all the returned ones by that count undoes the rotation.
 
+An owner that took them all gives them back in the order in which it got them, so only those that had been
+returned to it need sorting. The counts of the rest may mislead: a node that returns is charged some again.
+
 Whatever is taken counts as returned the next time. So an owner notes what it gives back, and one that finds
 just that takes no more.
 """
@@ -11,6 +14,7 @@ just that takes no more.
 import asyncio
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 from tidegate.errors import BrokerError
@@ -21,6 +25,7 @@ from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.lane import read_record
 from tidegate_rabbitmq.link import Depth
 from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.tether import tether
 from tidegate_rabbitmq.topology import Kind
 
 # After a broker crash a classic queue calls every message redelivered. An owner holds up to twice its
@@ -36,6 +41,7 @@ _STEP_BYTES = (4 << 20, 32 << 20)
 _RELEASE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
 # Each queue hears by itself that a node is back, and then takes a moment to find its consumers gone.
 _NODE_RETURNING = 3.0
+_WHOLE = "taken over"
 
 
 async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
@@ -51,15 +57,24 @@ async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
     return depth or Depth(0, 0)
 
 
-async def outwait_owner(epoch: Epoch) -> None:
-    """Until the last owner's `tether` has gone."""
+async def begin_takeover(epoch: Epoch) -> None:
+    """Wait until the last owner's `tether` has gone, and learn whether its own takeover was whole."""
     front = epoch.topology.front.name
     await _outwait(epoch, front, lambda: epoch.link.sure_depth(front), "quorum")
+    epoch.follows_whole = epoch.state.values.get(_WHOLE) is True
+    if epoch.follows_whole and not epoch.link.blocked:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(epoch.state.store({_WHOLE: None}), _RELEASE_PAUSES[-1])
+
+
+def end_takeover(epoch: Epoch) -> None:
+    epoch.state.put({_WHOLE: True})
+    epoch.spawn(tether(epoch))
 
 
 async def take_returned(epoch: Epoch, feed: Feed, kind: Kind) -> list[RabbitMessage]:
     """What earlier owners held, and maybe a few more, in its first order, once the last has let go."""
-    with _collecting(feed, kind) as taken:
+    with _collecting(epoch, feed, kind) as taken:
         await _outwait_others(epoch, feed, kind)
         await _pull(epoch, feed, kind, taken)
     return taken
@@ -67,7 +82,7 @@ async def take_returned(epoch: Epoch, feed: Feed, kind: Kind) -> list[RabbitMess
 
 async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> list[RabbitMessage]:
     """Like `take_returned`, for the source."""
-    with _collecting(source, kind) as taken:
+    with _collecting(epoch, source, kind) as taken:
         await _outwait_others(epoch, source, kind)
         # A classic queue keeps its order, so it is only searched for messages that come before a lane's.
         if kind == "quorum" or _marks_ahead(epoch):
@@ -86,7 +101,7 @@ async def move_to_front(epoch: Epoch, source: Feed) -> None:
 
 
 async def take_front(epoch: Epoch, front: Feed) -> None:
-    with _collecting(front, "quorum") as taken:
+    with _collecting(epoch, front, "quorum") as taken:
         await _pull(epoch, front, "quorum", taken, everything=True)
     for message in taken:
         message.redelivered = True
@@ -117,14 +132,16 @@ def _digest(epoch: Epoch, kind: Kind, messages: Iterable[RabbitMessage], charge:
 
 
 @contextlib.contextmanager
-def _collecting(feed: Feed, kind: Kind) -> Iterator[list[RabbitMessage]]:
+def _collecting(epoch: Epoch, feed: Feed, kind: Kind) -> Iterator[list[RabbitMessage]]:
     """A list of what arrives meanwhile, which is in its first order afterwards."""
     taken: list[RabbitMessage] = []
     arrived, feed.on_arrival = feed.on_arrival, lambda _, messages: taken.extend(messages)
     yield taken
     feed.on_arrival = arrived
     if kind == "quorum":
-        taken.sort(key=lambda message: -message.deliveries)
+        again = itertools.takewhile(lambda message: message.deliveries > 1 or not epoch.follows_whole, taken)
+        rotated = sorted(again, key=lambda message: -message.deliveries)
+        taken[: len(rotated)] = rotated
 
 
 async def _pull(
