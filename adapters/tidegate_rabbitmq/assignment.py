@@ -22,12 +22,12 @@ from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.replay import resume
 from tidegate_rabbitmq.takeover import (
     begin_takeover,
-    end_takeover,
     move_to_front,
     note_held,
     take_front,
     take_source,
 )
+from tidegate_rabbitmq.tether import tether
 from tidegate_rabbitmq.topology import Kind
 
 # Shares of the consumer timeout: a message held for the first ends the epoch, and handlers get the second
@@ -183,7 +183,7 @@ class RabbitAssignment:
         await epoch.histories.explain(again, can_write=not epoch.link.blocked)
         self._taken_over = True
         if tethered:
-            end_takeover(epoch)
+            epoch.spawn(tether(epoch))
 
     async def _open_source(self) -> None:
         """What `load` had to leave for later."""

@@ -46,7 +46,7 @@ class Epoch:
         self.state.tail.channel.on_lost = self.lose
         self.histories = Histories(self.state)
         self.follows_whole = False
-        """Whether the last owner of an ordered quorum queue had taken all that was returned before it."""
+        """Whether the last owner of an ordered quorum queue died after a whole takeover."""
         self.most_room = 0
         """The most bytes that the sink has had room for, which is about its cap."""
         self.outsize = 0.0

@@ -4,8 +4,9 @@ A quorum queue puts returned messages behind those that were returned before and
 short-lived owner rotates them. Every owner reads from the front, which means that an earlier message was
 delivered at least as often as a later one: sorting all the returned ones by that count undoes the rotation.
 
-An owner that took them all gives them back in the order in which it got them, so only those that had been
-returned to it need sorting. The counts of the rest may mislead: a node that returns is charged some again.
+An owner that took them all and then died gives them back in the order in which it got them, so only those
+that had been returned to it need sorting. The counts of the rest may mislead: a node that returns is
+charged for some again.
 
 Whatever is taken counts as returned the next time. So an owner notes what it gives back, and one that finds
 just that takes no more.
@@ -25,7 +26,7 @@ from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.lane import read_record
 from tidegate_rabbitmq.link import Depth
 from tidegate_rabbitmq.message import RabbitMessage
-from tidegate_rabbitmq.tether import tether
+from tidegate_rabbitmq.tether import TETHERED
 from tidegate_rabbitmq.topology import Kind
 
 # After a broker crash a classic queue calls every message redelivered. An owner holds up to twice its
@@ -41,7 +42,6 @@ _STEP_BYTES = (4 << 20, 32 << 20)
 _RELEASE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
 # Each queue hears by itself that a node is back, and then takes a moment to find its consumers gone.
 _NODE_RETURNING = 3.0
-_WHOLE = "taken over"
 
 
 async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
@@ -58,18 +58,13 @@ async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
 
 
 async def begin_takeover(epoch: Epoch) -> None:
-    """Wait until the last owner's `tether` has gone, and learn whether its own takeover was whole."""
+    """Wait until the last owner's `tether` has gone, and learn whether it died after a whole takeover."""
     front = epoch.topology.front.name
     await _outwait(epoch, front, lambda: epoch.link.sure_depth(front), "quorum")
-    epoch.follows_whole = epoch.state.values.get(_WHOLE) is True
+    epoch.follows_whole = epoch.state.values.get(TETHERED) is True
     if epoch.follows_whole and not epoch.link.blocked:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(epoch.state.store({_WHOLE: None}), _RELEASE_PAUSES[-1])
-
-
-def end_takeover(epoch: Epoch) -> None:
-    epoch.state.put({_WHOLE: True})
-    epoch.spawn(tether(epoch))
+            await asyncio.wait_for(epoch.state.store({TETHERED: None}), _RELEASE_PAUSES[-1])
 
 
 async def take_returned(epoch: Epoch, feed: Feed, kind: Kind) -> list[RabbitMessage]:

@@ -11,6 +11,9 @@ from tidegate_rabbitmq.copies import PROBE
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.message import RabbitMessage
 
+TETHERED = "tethered"
+"""The state key that an owner leaves set if it dies."""
+
 
 async def tether(epoch: Epoch) -> None:
     """Runs until it is cancelled. The front queue must have no message ready."""
@@ -19,6 +22,7 @@ async def tether(epoch: Epoch) -> None:
     channel.receive(lambda arrived: probes.put_nowait(arrived[-1]))
     channel.on_lost = epoch.lose
     held = 0
+    epoch.state.put({TETHERED: True})
     try:
         consumer = await channel.consume(queue.name, 1)
         while True:
@@ -32,6 +36,7 @@ async def tether(epoch: Epoch) -> None:
             held = probe.tag
             await asyncio.sleep(epoch.link.options.consumer_timeout / 4)
     finally:
+        epoch.state.put({TETHERED: None})
         if held:
             channel.ack(held)
         channel.close()

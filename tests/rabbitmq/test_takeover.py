@@ -63,6 +63,17 @@ async def test_a_new_owner_waits_for_lane_messages_that_a_lost_consumer_holds(ri
     assert bodies(await second.drain()) == numbered(6)
 
 
+async def test_an_owner_leaves_a_dead_node_both_a_cancelled_and_a_live_consumer(rig):
+    """The first makes the next owner wait for that node, and the second ends the wait when it is back."""
+    worker, _ = await holding(rig, [b"held"], ordered=True)
+    link, front = worker.broker._connector.link, side(rig, worker.source, "front")
+    await rig.produce(worker.source, numbered(5000))
+    await worker.received(1000)
+    worker.subscription.resize(0)
+    await worker.until(lambda: worker.assignment.intake.source.prefetch == 1, "the anchor")
+    assert await link.depth(front) == (0, 2)
+
+
 @pytest.fixture
 def failures(monkeypatch):
     """Every takeover fails after it has taken the source. Lists when, and how many messages it held."""
