@@ -221,12 +221,17 @@ class Feed:
 
     async def _change_window(self) -> None:
         try:
-            if self.prefetch:
-                await self._cancel()
-            self._send_acks()
-            self._anchored = self._needs_anchor()
-            if self._anchored or self._wants_more():
-                await self._consume(1 if self._anchored else self._window)
+            if self.anchors and self.prefetch and self.full and (self._wants_more() or self._needs_anchor()):
+                # A full consumer gets nothing more, so the next opens first, and there is always one.
+                old = self._consumer
+                await self._consume_next()
+                await self.channel.call(self.channel.pika.basic_cancel, old)
+                self._send_acks()
+            else:
+                if self.prefetch:
+                    await self._cancel()
+                self._send_acks()
+                await self._consume_next()
         except BrokerError as error:
             self.channel.on_lost(error)
             return
@@ -237,6 +242,11 @@ class Feed:
         if self._steered:
             self.aim(self._window, self._limit)
         self.on_acks()
+
+    async def _consume_next(self) -> None:
+        self._anchored = self._needs_anchor()
+        if self._anchored or self._wants_more():
+            await self._consume(1 if self._anchored else self._window)
 
     async def _consume(self, prefetch: int) -> None:
         self._retired_tag, self._used, self.prefetch = self._last_tag, 0, prefetch
