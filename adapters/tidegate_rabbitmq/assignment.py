@@ -25,7 +25,7 @@ from tidegate_rabbitmq.takeover import (
     move_to_front,
     note_held,
     take_front,
-    take_source,
+    take_returned,
 )
 from tidegate_rabbitmq.tether import tether
 from tidegate_rabbitmq.topology import Kind
@@ -170,7 +170,7 @@ class RabbitAssignment:
         if tethered := self._sorts and self._kind == "quorum":
             await begin_takeover(epoch)
         if self._sorts:
-            taken = await take_source(epoch, intake.source, self._kind)
+            taken = await take_returned(epoch, intake.source, self._kind)
             intake.source.stock.add(intake.progress.admit(taken) if intake.progress else taken)
             self._unsorted = False
             if self._kind == "quorum":

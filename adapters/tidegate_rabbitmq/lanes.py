@@ -71,7 +71,7 @@ class Lanes:
         epoch = self._epoch
         for lane in self._pool if epoch.topology.ordered else ():
             lane.stored = 0
-            if any(await epoch.link.sure_depth(lane.queue.name)):
+            if not (await epoch.link.sure_depth(lane.queue.name)).doubtful:
                 feed = lane.open_feed()
                 feed.stock.add(await take_returned(epoch, feed, self._kind))
                 lane.stored = (await feed_depth(epoch, feed, self._kind)).messages

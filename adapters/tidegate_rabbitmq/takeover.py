@@ -70,18 +70,10 @@ async def begin_takeover(epoch: Epoch) -> None:
 async def take_returned(epoch: Epoch, feed: Feed, kind: Kind) -> list[RabbitMessage]:
     """What earlier owners held, and maybe a few more, in its first order, once the last has let go."""
     with _collecting(epoch, feed, kind) as taken:
-        await _outwait_others(epoch, feed, kind)
-        await _pull(epoch, feed, kind, taken)
-    return taken
-
-
-async def take_source(epoch: Epoch, source: Feed, kind: Kind) -> list[RabbitMessage]:
-    """Like `take_returned`, for the source."""
-    with _collecting(epoch, source, kind) as taken:
-        await _outwait_others(epoch, source, kind)
-        # A classic queue keeps its order, so it is only searched for messages that come before a lane's.
-        if kind == "quorum" or _marks_ahead(epoch):
-            await _pull(epoch, source, kind, taken)
+        await _outwait(epoch, feed.queue, lambda: feed_depth(epoch, feed, kind), kind)
+        # A classic source keeps its order, so it is only searched for messages that come before a lane's.
+        if kind == "quorum" or feed.queue != epoch.topology.source.name or _marks_ahead(epoch):
+            await _pull(epoch, feed, kind, taken)
     return taken
 
 
@@ -171,10 +163,6 @@ def _half(amount: int, least: int, most: int) -> int:
 
 def _marks_ahead(epoch: Epoch) -> list[str]:
     return [mark for value in epoch.state.values.values() for mark in read_record(value)[1]]
-
-
-async def _outwait_others(epoch: Epoch, feed: Feed, kind: Kind) -> None:
-    await _outwait(epoch, feed.queue, lambda: feed_depth(epoch, feed, kind), kind)
 
 
 async def _outwait(epoch: Epoch, queue: str, depth: Callable[[], Awaitable[Depth]], kind: Kind) -> None:

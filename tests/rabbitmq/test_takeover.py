@@ -113,7 +113,7 @@ async def test_a_replay_that_ends_during_its_takeover_keeps_its_range(rig, monke
     queue = await rig.source()
     source = Source(await rig.source(), ordered=True, replay=Replay("night", queue=queue))
     await rig.produce(queue, numbered(3))
-    take, taken = assignment.take_source, asyncio.Event()
+    take, taken = assignment.take_returned, asyncio.Event()
 
     async def stall(*arguments):
         await take(*arguments)
@@ -124,7 +124,7 @@ async def test_a_replay_that_ends_during_its_takeover_keeps_its_range(rig, monke
     await worker.owning()
     await rig.produce(queue, [b"too late"])
     with monkeypatch.context() as patch:
-        patch.setattr(assignment, "take_source", stall)
+        patch.setattr(assignment, "take_returned", stall)
         worker.subscription.resize(10)
         await taken.wait()
     if ending == "crash":
