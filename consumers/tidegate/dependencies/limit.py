@@ -99,8 +99,8 @@ class AdaptiveLimit:
         while True:
             yield from self._steer(base, window)
             self.baseline, before = base.seconds, window
-            # One replica's limit wanders with its few calls, and its highest says little.
             if not base.lossy(window):
+                # One replica's limit wanders with its few calls, and its highest says little.
                 self._peak = max(self._peak, min(self._wanted, self._replicas.mean_limit or math.inf))
             gauge.set(round(self._wanted))
             window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
@@ -114,10 +114,10 @@ class AdaptiveLimit:
                 self._probe_at = max(self._probe_at, gauge.now + _PROBE_EVERY)
 
     def _decisive(self, base: Baseline, window: Window) -> bool:
-        # For a moment a quota's saved-up burst hides a step too far, and the next would be twice as long.
-        creeping = self._grew_from and self._stride < _DOUBLE and window.seconds < _BRIEF
         if self._called or base.lossy(window) or window.hopeless:
             return True
+        # For a moment a quota's saved-up burst hides a step too far, and the next would be twice as long.
+        creeping = self._grew_from and self._stride < _DOUBLE and window.seconds < _BRIEF
         if creeping or (base.compare(window) < 0 and not window.ample):
             return False
         off_target = abs(base.over(window) - self._target) > 2.5 * window.error
