@@ -1,13 +1,14 @@
 """A Kafka record as a message, and a message as a copy in a side topic."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tidegate.history import NO_HISTORY, PREFIX, History
 from tidegate.message import Message
 from tidegate_kafka.protocol import Partition
-from tidegate_kafka.records import Headers, Record
+from tidegate_kafka.records import Header, Headers, Record
 
 if TYPE_CHECKING:
     from tidegate_kafka.progress import Progress
@@ -49,40 +50,85 @@ class KafkaMessage(Message):
 
     @property
     def timestamp(self) -> float | None:
-        milliseconds = self._milliseconds
-        return None if milliseconds is None or milliseconds < 0 else milliseconds / 1000
+        return _seconds(self._milliseconds)
 
     def _origin(self) -> tuple[Partition, int]:
         return self._progress.partition, self._at
 
+    def _lasting_headers(self) -> list[Header]:
+        """What every copy of it starts with: the producer's headers, its origin and its time."""
+        return [*_foreign(self.headers), (_ORIGIN, self.id.encode()), (_TIMESTAMP, self._record_time())]
 
-class Copy(KafkaMessage):
-    __slots__ = ("_first",)
+    def _record_time(self) -> bytes:
+        return b"%d" % (-1 if self._milliseconds is None else self._milliseconds)
+
+
+class _Stored(KafkaMessage):
+    """A record of a side topic. One with no usable origin stands for itself.
+
+    Its headers are parsed on demand, since most copies are handled or moved with nobody asking.
+    """
+
+    __slots__ = ("_partition", "_stored")
 
     def __init__(self, record: Record, partition: Partition) -> None:
-        """Read a record of a side topic. One with no usable origin stands for itself."""
-        own, foreign = {}, []
-        for name, value in record.headers:
-            if name.startswith(PREFIX):
-                own[name] = value or b""
-            else:
-                foreign.append((name, value))
-        origin = _ORIGIN_FORM.fullmatch(own.get(_ORIGIN, b""))
-        timestamp = _TIMESTAMP_FORM.fullmatch(own.get(_TIMESTAMP, b""))
-        history = History.from_headers(own.items())
         self.body = record.value
         self.key = record.key
-        self.headers = foreign
-        self.history = None if history == NO_HISTORY else history
+        self._stored = record.headers
+        self._partition = partition
         self._at = record.offset
-        self._weight = 1
-        self._milliseconds = int(timestamp[0]) if timestamp else record.timestamp
-        self._first = partition, record.offset
-        if origin:
-            self._first = Partition(origin[1].decode(), int(origin[2])), int(origin[3])
+        self._milliseconds = record.timestamp
+
+    @property
+    def headers(self) -> Headers:  # type: ignore[override]
+        return _foreign(self._stored)
+
+    @property
+    def timestamp(self) -> float | None:
+        return _seconds(int(self._first_time(dict(self._stored))))
 
     def _origin(self) -> tuple[Partition, int]:
-        return self._first
+        if origin := _ORIGIN_FORM.fullmatch(dict(self._stored).get(_ORIGIN) or b""):
+            return Partition(origin[1].decode(), int(origin[2])), int(origin[3])
+        return self._partition, self._at
+
+    def _lasting_headers(self) -> list[Header]:
+        stored = dict(self._stored)
+        if not _ORIGIN_FORM.fullmatch(origin := stored.get(_ORIGIN) or b""):
+            origin = self.id.encode()
+        return [*_foreign(self._stored), (_ORIGIN, origin), (_TIMESTAMP, self._first_time(stored))]
+
+    def _first_time(self, stored: Mapping[str, bytes | None]) -> bytes:
+        time = stored.get(_TIMESTAMP) or b""
+        return time if _TIMESTAMP_FORM.fullmatch(time) else self._record_time()
+
+
+class Copy(_Stored):
+    """A copy that is to be handled."""
+
+    __slots__ = ()
+
+    def __init__(self, record: Record, partition: Partition) -> None:
+        _Stored.__init__(self, record, partition)
+        history = History.from_headers(self._stored)
+        self.history = None if history == NO_HISTORY else history
+        self._weight = 1
+
+
+class ParkedCopy(_Stored):
+    """A redrive or purge with no filter never reads the history."""
+
+    @cached_property
+    def history(self) -> History:  # type: ignore[override]
+        return History.from_headers(self._stored)
+
+
+def _foreign(headers: Headers) -> list[Header]:
+    return [header for header in headers if not header[0].startswith(PREFIX)]
+
+
+def _seconds(milliseconds: int | None) -> float | None:
+    return None if milliseconds is None or milliseconds < 0 else milliseconds / 1000
 
 
 def wrap(records: Iterable[Record], progress: "Progress") -> list[KafkaMessage]:
@@ -102,7 +148,5 @@ def wrap(records: Iterable[Record], progress: "Progress") -> list[KafkaMessage]:
     return messages
 
 
-def copy_headers(message: KafkaMessage, history: History) -> Headers:
-    milliseconds = -1 if message._milliseconds is None else message._milliseconds
-    own = [(_ORIGIN, message.id.encode()), (_TIMESTAMP, b"%d" % milliseconds), *history.to_headers()]
-    return [header for header in message.headers if not header[0].startswith(PREFIX)] + own
+def copy_headers(message: KafkaMessage, history: History) -> list[Header]:
+    return message._lasting_headers() + history.to_headers()

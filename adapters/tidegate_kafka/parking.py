@@ -4,7 +4,6 @@ Each redrive or purge adds a note of its own, so that passes at the same time lo
 resolved anything ends by merging the notes that it knows of, and trimming the topic.
 """
 
-import asyncio
 import itertools
 import uuid
 import zlib
@@ -18,7 +17,7 @@ from tidegate.errors import BrokerError
 from tidegate.history import NO_HISTORY
 from tidegate_kafka import topics
 from tidegate_kafka.cluster import EARLIEST, LATEST, Cluster
-from tidegate_kafka.message import Copy, KafkaMessage, copy_headers
+from tidegate_kafka.message import KafkaMessage, ParkedCopy, copy_headers
 from tidegate_kafka.notes import Notes
 from tidegate_kafka.producer import Producer
 from tidegate_kafka.protocol import KafkaError, Partition
@@ -77,30 +76,24 @@ class KafkaParking:
     async def __aiter__(self) -> AsyncIterator[Parked]:
         async for record in scan(self._cluster, self._partition, self._end):
             if record.offset not in self._resolved:
-                message = Copy(record, self._partition)
-                message.history = message.history or NO_HISTORY
-                yield Parked(str(record.offset), record.timestamp / 1000, message)
+                yield Parked(str(record.offset), record.timestamp / 1000, ParkedCopy(record, self._partition))
 
     async def redrive(self, parked: Sequence[Parked]) -> None:
         if not (fresh := await self._unresolved(parked)):
             return
         target = Partition(self._side.delay.name, 0)
-        copies = [
-            self._producer.write(target, message.key, message.body, copy_headers(message, NO_HISTORY))
-            for message in fresh.values()
-        ]
-        # A partition's writes are answered in order.
-        await asyncio.wait(copies[-1:])
-        errors = [copy.exception() for copy in copies]
-        await self._resolve([at for at, error in zip(fresh, errors, strict=True) if error is None])
-        for error in filter(None, errors):
-            raise error
+        copies = [(each.key, each.body, copy_headers(each, NO_HISTORY)) for each in fresh.values()]
+        outcomes = await self._producer.write_all(target, copies)
+        await self._resolve([at for at, each in zip(fresh, outcomes, strict=True) if isinstance(each, int)])
+        for outcome in outcomes:
+            if not isinstance(outcome, int):
+                raise outcome
 
     async def purge(self, parked: Sequence[Parked]) -> None:
         await self._resolve(list(await self._unresolved(parked)))
 
     async def _unresolved(self, parked: Sequence[Parked]) -> dict[int, KafkaMessage]:
-        messages = (cast(KafkaMessage, each.message) for each in parked)
+        messages = cast(list[KafkaMessage], [each.message for each in parked])
         fresh = {message._at: message for message in messages if message._at not in self._resolved}
         if fresh and not self._writing:
             source = self._source if await self._cluster.refresh([self._source]) else self._partition.topic

@@ -1,10 +1,12 @@
 """Writing records: batched, in order, and confirmed by every in-sync replica."""
 
 import asyncio
+import itertools
 import math
 import random
 import time
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiokafka.partitioner import murmur2
@@ -15,7 +17,7 @@ from tidegate.errors import BrokerError
 from tidegate_kafka.cluster import Cluster
 from tidegate_kafka.options import Address
 from tidegate_kafka.protocol import UNKNOWN_TOPIC, KafkaError, Partition, by_topic
-from tidegate_kafka.records import Headers
+from tidegate_kafka.records import Header, Headers
 from tidegate_kafka.targets import Targets
 from tidegate_kafka.tasks import BACK_OFF, Tasks
 
@@ -31,14 +33,18 @@ _CODECS = {
     "zstd": DefaultRecordBatch.CODEC_ZSTD,
 }
 
+Outgoing = tuple[bytes | None, bytes | None, list[Header]]
+"""A record's key, value and headers."""
+Outcome = int | BrokerError
+"""A record's offset, or why it has none."""
+
 
 class _Write(NamedTuple):
     timestamp: int
-    key: bytes | None
-    value: bytes | None
-    headers: list[tuple[str, bytes | None]]
     deadline: float
-    stored: asyncio.Future[int]
+    unanswered: list[Outgoing]
+    outcomes: list[Outcome]
+    answered: asyncio.Future[None]
 
 
 class _Queue:
@@ -49,27 +55,36 @@ class _Queue:
         self.writes: deque[_Write] = deque()
         self.busy = False
         self.alone = 0
-        """How many to send singly, because the broker refuses a batch whole for one bad record."""
+        """How many records to send singly, because the broker refuses a batch whole for one bad one."""
+
+    def count(self, due_before: float = math.inf) -> int:
+        return sum(len(write.unanswered) for write in self.writes if write.deadline < due_before)
 
     def build(self) -> tuple[int, bytes]:
-        """The next batch, and how many writes it holds."""
+        """The next batch, and how many records it holds."""
         builder = DefaultRecordBatchBuilder(2, _CODECS[self.codec], 0, -1, -1, -1, _BATCH_BYTES)
         count = 0
-        for timestamp, key, value, headers, _, _ in self.writes:
-            if (count and self.alone) or builder.append(count, timestamp, key, value, headers) is None:
-                break
-            count += 1
+        for timestamp, _, records, _, _ in self.writes:
+            for key, value, headers in records:
+                if (count and self.alone) or builder.append(count, timestamp, key, value, headers) is None:
+                    return count, bytes(builder.build())
+                count += 1
         return count, bytes(builder.build())
 
-    def answer(self, count: int, outcome: int | BrokerError) -> None:
+    def answer(self, count: int, outcome: Outcome) -> None:
+        """Of the first `count` records. An offset is that of the first."""
         self.alone = max(self.alone - count, 0)
-        for index in range(count):
-            if (stored := self.writes.popleft().stored).done():
-                continue
-            if isinstance(outcome, int):
-                stored.set_result(outcome + index)
-            else:
-                stored.set_exception(outcome)
+        outcomes = itertools.count(outcome) if isinstance(outcome, int) else itertools.repeat(outcome)
+        while count:
+            _, _, records, given, answered = self.writes[0]
+            part = min(count, len(records))
+            given += itertools.islice(outcomes, part)
+            del records[:part]
+            count -= part
+            if not records:
+                self.writes.popleft()
+                if not answered.done():
+                    answered.set_result(None)
 
 
 class Producer:
@@ -94,33 +109,43 @@ class Producer:
         partition = Partition(topic, choice % size)
         await self.write(partition, key, value, headers, self._cluster.options.compression_type)
 
-    def write(
+    async def write(
         self,
         partition: Partition,
         key: bytes | None,
         value: bytes | None,
         headers: Headers = (),
         codec: str | None = "zstd",
-    ) -> asyncio.Future[int]:
-        """Resolves to the record's offset. Its timestamp is the present, rounded up."""
+    ) -> int:
+        """Returns the record's offset."""
+        record = key, value, list(headers)
+        # Raises for a value of the wrong type, which would otherwise fail its whole batch.
+        DefaultRecordBatchBuilder.size_of(*record)
+        (outcome,) = await self.write_all(partition, [record], codec)
+        if isinstance(outcome, BrokerError):
+            raise outcome
+        return outcome
+
+    async def write_all(
+        self, partition: Partition, records: Sequence[Outgoing], codec: str | None = "zstd"
+    ) -> list[Outcome]:
+        """One record or more, each of which may fail alone. Their timestamp is the present, rounded up."""
         if self._closed:
             raise BrokerError("The connection to Kafka is closed")
-        headers = list(headers)
-        # Raises for a value of the wrong type, which would otherwise fail its whole batch.
-        DefaultRecordBatchBuilder.size_of(key, value, headers)
         if (queue := self._queues.get(partition)) is None:
             queue = self._queues[partition] = _Queue(codec)
-        stored: asyncio.Future[int] = self._loop.create_future()
         deadline = self._loop.time() + self._cluster.options.request_timeout
-        queue.writes.append(_Write(math.ceil(time.time() * 1000), key, value, headers, deadline, stored))
+        write = _Write(math.ceil(time.time() * 1000), deadline, list(records), [], self._loop.create_future())
+        queue.writes.append(write)
         self._schedule()
-        return stored
+        await write.answered
+        return write.outcomes
 
     async def close(self) -> None:
         self._closed = True
         self._tasks.cancel()
         for queue in self._queues.values():
-            queue.answer(len(queue.writes), BrokerError("The connection closed before Kafka confirmed"))
+            queue.answer(queue.count(), BrokerError("The connection closed before Kafka confirmed"))
         self._queues.clear()
         await self._tasks.stop()
 
@@ -137,8 +162,8 @@ class Producer:
         for partition, queue in list(self._queues.items()):
             if queue.busy:
                 continue
-            while queue.writes and queue.writes[0].stored.cancelled():
-                queue.answer(1, 0)
+            while queue.writes and queue.writes[0].answered.cancelled():
+                queue.answer(len(queue.writes[0].unanswered), 0)
             if not queue.writes:
                 del self._queues[partition]
                 continue
@@ -180,7 +205,7 @@ class Producer:
         self._schedule()
 
     def _request(self, counts: dict[Partition, int]) -> ProduceRequest:
-        """Fills in how many writes of each partition it holds, and drops those that must wait."""
+        """Fills in how many records of each partition it holds, and drops those that must wait."""
         rows = []
         size = 0
         for partition in list(counts):
@@ -199,16 +224,15 @@ class Producer:
     def _failed(self, partition: Partition, count: int, error: KafkaError) -> None:
         queue = self._queues[partition]
         if error.passing:
-            now = self._loop.time()
             gone = error.code == UNKNOWN_TOPIC and partition.topic not in self._cluster.topics
-            queue.answer(sum(gone or write.deadline < now for write in queue.writes), error)
+            queue.answer(queue.count(math.inf if gone else self._loop.time()), error)
             queue.busy = True
             self._tasks.start(self._back_off(partition.topic, queue))
             return
         if count > 1:
             queue.alone = count
         else:
-            queue.answer(count or len(queue.writes), error)
+            queue.answer(count or queue.count(), error)
         queue.busy = False
 
     async def _back_off(self, topic: str, queue: _Queue) -> None:

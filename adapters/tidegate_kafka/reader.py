@@ -216,6 +216,8 @@ class DelayReader(_SideReader):
         """Every copy below that offset existed at that time."""
 
     def _allowed(self, count: int) -> int:
+        if not self._tier:
+            return count
         for index, record in enumerate(self._records[:count]):
             if (wait := self._wait(record)) > 0:
                 if index == 0:

@@ -14,7 +14,8 @@ from tidegate_kafka.cluster import EARLIEST, Cluster
 from tidegate_kafka.connections import Channel
 from tidegate_kafka.protocol import FetchRequest, Partition, by_topic, check
 
-Headers = Sequence[tuple[str, bytes | None]]
+Header = tuple[str, bytes | None]
+Headers = Sequence[Header]
 
 # Enough to make a round trip's cost (0.2 ms) small beside that of its records. One batch may exceed it.
 RESPONSE_BYTES = 1 << 20

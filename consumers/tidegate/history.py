@@ -31,6 +31,8 @@ class History(NamedTuple):
 
     def to_headers(self) -> list[tuple[str, bytes]]:
         """The headers of a copy. Their size has a fixed bound."""
+        if self is NO_HISTORY:
+            return [_FORMAT_HEADER]
         return [_FORMAT_HEADER] + [
             (name, str(value).encode(errors="replace")[:MAX_TEXT_BYTES])
             for name, value in zip(_HEADERS, self, strict=True)
@@ -38,13 +40,14 @@ class History(NamedTuple):
         ]
 
     @classmethod
-    def from_headers(cls, headers: Iterable[tuple[object, object]]) -> Self:
+    def from_headers(cls, headers: Iterable[tuple[object, object]]) -> "History":
         """Read a copy's headers. A bad value counts as absent."""
-        row: list[object] = list(NO_HISTORY)
+        row: list[object] = []
         for name, value in headers:
-            if (index := _POSITIONS.get(name)) is not None:
+            if name in _POSITIONS:
+                row, index = row or list(NO_HISTORY), _POSITIONS[name]
                 row[index] = _parse(value, NO_HISTORY[index])
-        return cls._make(row)
+        return cls._make(row) if row else NO_HISTORY
 
     def to_row(self) -> list[float]:
         """The numbers alone, for stored state. That state carries the format's version."""

@@ -10,7 +10,7 @@ from pyroaring import BitMap64
 from tidegate.history import NO_HISTORY, History
 from tidegate_kafka import state
 from tidegate_kafka.histories import Histories
-from tidegate_kafka.message import Copy, copy_headers
+from tidegate_kafka.message import Copy, ParkedCopy, copy_headers
 from tidegate_kafka.parking import pack_resolved, unpack_resolved
 from tidegate_kafka.progress import Progress
 from tidegate_kafka.protocol import Partition
@@ -99,3 +99,11 @@ def test_a_copy_of_a_copy_looks_like_the_original(key, value, sent, history, off
 def test_any_record_of_a_side_topic_is_a_message(sent):
     message = Copy(DefaultRecord(4, 5, 0, None, b"body", sent), SIDE)
     assert (message.body, message.id) == (b"body", "orders.billing.delay:1:4")
+
+
+@given(headers)
+def test_any_parked_record_is_the_same_message_after_a_redrive(sent):
+    parked = ParkedCopy(DefaultRecord(4, 5, 0, None, b"body", sent), SIDE)
+    copy = Copy(DefaultRecord(8, 9, 0, None, b"body", copy_headers(parked, NO_HISTORY)), SIDE)
+    assert (copy.id, copy.timestamp, copy.headers) == (parked.id, parked.timestamp, parked.headers)
+    assert copy.history is None

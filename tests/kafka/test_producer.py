@@ -6,6 +6,7 @@ import pytest
 
 from tidegate.errors import BrokerError
 from tidegate_kafka import producer
+from tidegate_kafka.protocol import Partition
 
 from .support import bounds
 
@@ -23,6 +24,15 @@ async def test_a_batch_that_cannot_be_built_fails_and_holds_up_no_later_one(rig,
                 await broker.publish(source, b"first", None, [])
         await broker.publish(source, b"second", None, [])
     assert await bounds(rig, source) == (0, 1)
+
+
+async def test_records_written_together_get_their_own_offsets_across_batches(rig):
+    source = await rig.source()
+    link = (await rig.connect())._link
+    await link.cluster.refresh([source])
+    records = [(None, bytes(producer._BATCH_BYTES // 4), [])] * 5
+    writes = [link.producer.write_all(Partition(source, 0), records) for _ in range(2)]
+    assert await asyncio.gather(*writes) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
 
 
 async def test_keyless_records_that_come_one_by_one_reach_every_partition(rig):

@@ -6,6 +6,7 @@ import random
 import time
 import tracemalloc
 
+import pytest
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import RecordsToDelete
 
@@ -139,6 +140,21 @@ async def test_one_refused_copy_fails_alone(rig):
     assert "MESSAGE_SIZE_TOO_LARGE" in str(refused)
     assert rest == [None] * 30
     assert [each.message.body for each in await parked(sink.broker, source)] == numbered(30)
+
+
+async def test_a_redrive_resolves_all_but_the_copy_that_is_refused(rig):
+    source = await rig.source()
+    keep = {"retention.ms": "-1", "retention.bytes": "-1"}
+    await rig.source(5, side(rig, source, "delay"), config={**keep, "max.message.bytes": "2000"})
+    large, small = random.Random(0).randbytes(5000), numbered(30)
+    await rig.produce(source, [*small[:10], large, *small[10:]])
+    sink = await start(rig, source)
+    await asyncio.gather(*(sink.assignment.park(message, REJECTED) for message in await sink.received(31)))
+    async with sink.broker.parking(source) as parking:
+        with pytest.raises(BrokerError, match="MESSAGE_SIZE_TOO_LARGE"):
+            await parking.redrive([each async for each in parking])
+    assert bodies((await sink.received(61))[31:]) == small
+    assert [each.message.body for each in await parked(sink.broker, source)] == [large]
 
 
 async def test_only_committed_transactions_arrive_and_their_markers_are_passed(rig):

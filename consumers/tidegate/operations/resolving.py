@@ -106,17 +106,24 @@ async def resolve(
         done += len(batch)
         on_progress(Resolved(done))
 
-    async for first in chosen:
-        size = await pace.next_batch(lambda why: on_progress(Resolved(done, why)))
-        batch, room = [first], _BATCH_BYTES - len(first.message.body or b"")
-        while len(batch) < size and room > 0 and (parked := await anext(chosen, None)):
-            batch.append(parked)
-            room -= len(parked.message.body or b"")
-        # Cancelled between the copy and the removal, a redrive would repeat the batch when it is run again.
+    async def finish_whole(batch: list[Parked]) -> None:
+        """Cancelled between the copy and the removal, a redrive would repeat the batch on its next run."""
         step = asyncio.ensure_future(finish(batch))
         try:
             await asyncio.shield(step)
         except asyncio.CancelledError:
             await step
             raise
+
+    batch: list[Parked] = []
+    async for parked in chosen:
+        if not batch:
+            size, room = await pace.next_batch(lambda why: on_progress(Resolved(done, why))), _BATCH_BYTES
+        batch.append(parked)
+        room -= len(parked.message.body or b"")
+        if len(batch) >= size or room <= 0:
+            await finish_whole(batch)
+            batch = []
+    if batch:
+        await finish_whole(batch)
     return done
