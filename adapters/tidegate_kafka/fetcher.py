@@ -6,14 +6,14 @@ long poll now in flight lacks. So an idle partition never holds up a busy one.
 """
 
 import asyncio
-import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from tidegate_kafka.cluster import Cluster
 from tidegate_kafka.connections import Channel
 from tidegate_kafka.options import Address
 from tidegate_kafka.protocol import KafkaError, Partition
-from tidegate_kafka.records import Chunk, fetch_request, to_chunk
+from tidegate_kafka.records import RESPONSE_BYTES, Chunk, fetch_request, to_chunk
 from tidegate_kafka.tasks import BACK_OFF, Tasks
 
 # Two requests a second while idle. A record ends the wait at once.
@@ -21,7 +21,7 @@ _TAIL_WAIT = 0.5
 # The longest that a partition which is behind waits for one which is not.
 _QUICK_WAIT = 0.01
 # Enough to fill a response. Naming more would only cost time.
-_BEHIND_A_REQUEST = 16
+_BEHIND_BYTES = 2 * RESPONSE_BYTES
 _NEW_SESSION = 0, 0
 
 Wanted = dict[Partition, tuple[int, int]]
@@ -140,7 +140,7 @@ class _Node:
             if (cursor.next < cursor.end or tailing.get(partition, (-1,))[0] != cursor.next)
             and cursor.wants()
         ]
-        behind = itertools.islice((each for each in uncovered if each.next < each.end), _BEHIND_A_REQUEST)
+        behind = _enough(each for each in uncovered if each.next < each.end)
         # With no long poll in flight, the next one is about to take those that are not behind.
         idle = [each for each in uncovered if each.next >= each.end] if tailing else []
         if not (wanted := {cursor.partition: (cursor.next, cursor.size) for cursor in [*idle, *behind]}):
@@ -176,3 +176,11 @@ class _Node:
         self.wake()
         if reply.throttle_time_ms:
             await asyncio.sleep(reply.throttle_time_ms / 1000)
+
+
+def _enough(behind: Iterable[Cursor]) -> Iterator[Cursor]:
+    room = _BEHIND_BYTES
+    for cursor in behind:
+        yield cursor
+        if (room := room - cursor.size) <= 0:
+            return

@@ -22,6 +22,9 @@ _REFUSED_RETRY = 1.0
 _TIMER_GRAIN = 0.005
 # Keep fetched copies for a wait this short, rather than fetch them again. It covers the 1 s tier.
 _KEEP_FOR = 1.5
+# A partition's part of a fetch costs as much as two records of 100 KB, and ends in a cut batch that is
+# fetched again. So it grows to hold this many, which is still a short turn for the others to wait.
+_LEAST_RECORDS = 10
 
 
 class Intake(Protocol):
@@ -51,7 +54,7 @@ class Reader:
         self.partition = progress.partition
         self.next = progress.position
         self.end = end
-        self.size = size
+        self.size = self._share = size
         self.stop = stop
         """Where a replay ends."""
         self.fault: str | None = None
@@ -89,6 +92,7 @@ class Reader:
             self.next = self.progress.next_pending(chunk.stop)
             self._chunks.append(chunk)
             self._count(len(chunk.data))
+            self._fit(len(chunk.data) // (chunk.stop - chunk.start))
             self._intake.ready(self)
         elif not chunk.data:
             self._set_fault(None)
@@ -134,6 +138,9 @@ class Reader:
 
     def _count(self, size: int) -> None:
         self._intake.buffered += size
+
+    def _fit(self, record_bytes: int) -> None:
+        self.size = max(self._share, min(_LEAST_RECORDS * record_bytes, self._intake.budget))
 
     def _advance(self, records: list[Record], stop: int) -> None:
         if missing := self.progress.advance(records, stop):
@@ -203,6 +210,9 @@ class _SideReader(Reader):
         super().received(chunk._replace(end=max(chunk.end, self.end)))
 
     def _count(self, size: int) -> None:
+        pass
+
+    def _fit(self, record_bytes: int) -> None:
         pass
 
 

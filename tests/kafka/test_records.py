@@ -128,6 +128,21 @@ async def test_a_delivered_batch_does_not_stay_unpacked(rig):
     assert kept < size
 
 
+async def test_only_a_partition_of_large_records_takes_more_of_a_fetch(rig):
+    source = await rig.source(8)
+    for partition, size in enumerate([100, 50_000, 500_000]):
+        await put(rig, source, partition, [bytes(size)])
+    sink = await start(rig, source, settle=True)
+    await sink.received(3)
+    intake = (await sink.owning()).intake
+    readers = {each.partition: each for each in intake.readers}
+    small, large, huge, idle = (readers[source, number] for number in range(4))
+    assert idle.size == small.size < large.size < huge.size == intake.budget
+    await put(rig, source, 1, numbered(1))
+    await sink.received(4)
+    assert large.size == small.size
+
+
 async def test_one_refused_copy_fails_alone(rig):
     source = await rig.source()
     keep = {"retention.ms": "-1", "retention.bytes": "-1"}
