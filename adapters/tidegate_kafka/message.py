@@ -69,7 +69,7 @@ class _Stored(KafkaMessage):
     Its headers are parsed on demand, since most copies are handled or moved with nobody asking.
     """
 
-    __slots__ = ("_partition", "_stored")
+    __slots__ = ("__dict__", "_partition", "_stored")
 
     def __init__(self, record: Record, partition: Partition) -> None:
         self.body = record.value
@@ -79,7 +79,7 @@ class _Stored(KafkaMessage):
         self._at = record.offset
         self._milliseconds = record.timestamp
 
-    @property
+    @cached_property
     def headers(self) -> Headers:  # type: ignore[override]
         return _foreign(self._stored)
 
@@ -117,6 +117,8 @@ class Copy(_Stored):
 
 class ParkedCopy(_Stored):
     """A redrive or purge with no filter never reads the history."""
+
+    __slots__ = ()
 
     @cached_property
     def history(self) -> History:  # type: ignore[override]

@@ -1,5 +1,6 @@
 """Stored formats: what is written is read back, and anything else loses nothing. No broker."""
 
+import copy
 import zlib
 
 from aiokafka.record.default_records import DefaultRecord
@@ -104,6 +105,11 @@ def test_any_record_of_a_side_topic_is_a_message(sent):
 @given(headers)
 def test_any_parked_record_is_the_same_message_after_a_redrive(sent):
     parked = ParkedCopy(DefaultRecord(4, 5, 0, None, b"body", sent), SIDE)
-    copy = Copy(DefaultRecord(8, 9, 0, None, b"body", copy_headers(parked, NO_HISTORY)), SIDE)
-    assert (copy.id, copy.timestamp, copy.headers) == (parked.id, parked.timestamp, parked.headers)
-    assert copy.history is None
+    again = Copy(DefaultRecord(8, 9, 0, None, b"body", copy_headers(parked, NO_HISTORY)), SIDE)
+    assert (again.id, again.timestamp, again.headers) == (parked.id, parked.timestamp, parked.headers)
+    assert again.history is None
+
+
+def test_a_copy_can_be_cloned_like_any_message():
+    message = Copy(DefaultRecord(4, 5, 0, None, b"body", [("tenant", b"a"), ("tidegate-x", b"")]), SIDE)
+    assert copy.copy(message).headers == [("tenant", b"a")]
