@@ -171,7 +171,7 @@ async def test_a_timed_out_thread_keeps_its_key(app, by_middleware):
     async with Harness(app, virtual=False) as harness:
         harness.put("in", 1, key="k")
         harness.put("in", 2, key="k")
-        await until(lambda: any(worker.timed_out for worker in harness.engine.workers._all.values()), 20)
+        await until(lambda: any(worker.timed_out for worker in harness.engine.workers._all), 20)
         await harness.advance("200ms")
         release.set()
         await until(lambda: harness.pending("in") == 0, 20)

@@ -17,6 +17,7 @@ from tidegate.runtime.threads import Threads
 from tidegate.runtime.worker import Worker
 from tidegate.scheduling.batches import Batch
 from tidegate.scheduling.job import UNDECODED, Job
+from tidegate.scheduling.route import Bind
 
 Middleware = Callable[[Context, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 _Invoke = Callable[[Any, Job], Awaitable[Any]]
@@ -76,6 +77,17 @@ def caller(
     return _decoding_into(handler.function, decode)
 
 
+def binder(handler: Handler, middleware: Sequence[Middleware], *, batched: bool) -> Bind | None:
+    """For a plain `def` with nothing to await around it: what decodes a job for its thread."""
+    if not handler.threaded or middleware or batched or handler.decodes_later:
+        return None
+    function, name = handler.function, handler.context_name
+    bind = _decoding_into(lambda body: (function, body), handler.decode)
+    if name:
+        return lambda job: (partial(function, **{name: Context(job)}), bind(job)[1])
+    return bind
+
+
 def _decoding_into(function: Callable[[Any], Any], decode: Callable[[Message], Any]) -> Callable[[Job], Any]:
     def call(job: Job) -> Any:
         body = job.body
@@ -103,7 +115,7 @@ def _invoker(handler: Handler, threads: Threads, *, wrapped: bool) -> _Invoke:
     async def call_plain(body: Any, job: Job) -> None:
         worker = RUNNER.get()
         assert isinstance(worker, Worker)
-        running, worker.in_thread = threads.run(partial(call, body, job)), True
+        running, worker.in_thread = threads.run(partial(call, job=job), body), True
         try:
             result = await (asyncio.shield(running) if wrapped else running)
         except asyncio.CancelledError:

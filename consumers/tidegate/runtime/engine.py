@@ -10,11 +10,10 @@ from tidegate.errors import BrokerError, ConfigError
 from tidegate.handler import Handler
 from tidegate.overload.governor import Governor
 from tidegate.router import check_sharing
-from tidegate.runtime.calling import Middleware, caller
+from tidegate.runtime.calling import Middleware, binder, caller
 from tidegate.runtime.intake import Intake
 from tidegate.runtime.settlement import Observer
 from tidegate.runtime.steering import Steering
-from tidegate.runtime.threads import Threads
 from tidegate.runtime.workers import Workers
 from tidegate.scheduling.batches import BatchRoute
 from tidegate.scheduling.caps import TenantRules
@@ -56,7 +55,6 @@ class Engine:
         self.observer: Observer | None = None
         """Told of each message that is deferred, parked or dropped. Set it before `start`."""
         self._rules = TenantRules(self.settings.tenants)
-        self._threads = Threads()
         self._own: dict[tuple[Handler, int | None], Bulkhead] = {}
         self._discovery: asyncio.Task[None] | None = None
         self._discovering = asyncio.Lock()
@@ -102,8 +100,9 @@ class Engine:
         for route in routes:
             batched = isinstance(route, BatchRoute)
             route.call = caller(
-                route.handler, self.middleware, self._threads, intake.settlement, batched=batched
+                route.handler, self.middleware, self.workers.threads, intake.settlement, batched=batched
             )
+            route.bind = binder(route.handler, self.middleware, batched=batched)
             self.workers.add(route, intake.settlement)
         self.routes += routes
         for route in self.routes:
@@ -137,7 +136,6 @@ class Engine:
         finally:
             await self.workers.close()
             self._collect()
-            self._threads.close()
             self.governor.before_tick.remove(self._observe)
             self.governor.after_tick.remove(self._steer)
 

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -17,30 +18,57 @@ from tidegate.clock import running_clock
 
 _IDLE_EXIT = 30.0
 
-_Call = tuple[asyncio.Future[Any], contextvars.Context, Callable[[], Any]]
+
+class Call:
+    """One function's way to a thread and back. It may be submitted again once it is done.
+
+    It is one small object, because each that the thread touches has to move between two cores' caches.
+    """
+
+    __slots__ = ("argument", "context", "done", "error", "function", "result", "took")
+
+    function: Callable[[Any], Any]
+    argument: Any
+    context: contextvars.Context
+    result: Any
+    error: BaseException | None
+    took: float
+
+    def __init__(self, done: Callable[[Any, BaseException | None, float], None]) -> None:
+        self.done = done
+        """Called on the loop with the result, the error, and the seconds that the function took."""
+        self.result = self.error = None
 
 
 class Threads:
     """There is no cap here: each call has a permit already."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_results: Callable[[], None]) -> None:
+        self._before_results = before_results
         self._loop = asyncio.get_running_loop()
-        self._virtual = running_clock().virtual
-        self._calls: deque[_Call] = deque()
-        self._results: deque[tuple[asyncio.Future[Any], Any, BaseException | None]] = deque()
+        clock = running_clock()
+        self._now, self._virtual = clock.now, clock.virtual
+        self._context = contextvars.copy_context()
+        self._calls: deque[Call] = deque()
+        self._results: deque[Call] = deque()
         self._summons: SimpleQueue[bool] = SimpleQueue()
         self._lock = threading.Lock()
         self._idle = 0
         self._summoned = self._reporting = self._closed = False
 
-    def run(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+    def submit(self, call: Call) -> None:
+        self._calls.append(call)
         if self._virtual:
             # A virtual clock keeps to real time while the loop's own executor is busy.
-            return self._loop.run_in_executor(None, contextvars.copy_context().run, function)
-        future = self._loop.create_future()
-        self._calls.append((future, contextvars.copy_context(), function))
-        if not self._summoned:
+            self._loop.run_in_executor(None, self._serve_one)
+        elif not self._summoned:
             self._summon()
+
+    def run(self, function: Callable[[Any], Any], argument: Any) -> asyncio.Future[Any]:
+        future = self._loop.create_future()
+        call = Call(partial(_resolve, future))
+        call.function, call.argument, call.context = function, argument, contextvars.copy_context()
+        self.submit(call)
         return future
 
     def close(self) -> None:
@@ -76,23 +104,27 @@ class Threads:
 
     def _serve_one(self) -> bool:
         try:
-            future, context, function = self._calls.popleft()
+            call = self._calls.popleft()
         except IndexError:
             return False
-        if self._calls and not self._summoned:
+        if not self._summoned and self._calls and not self._virtual:
             self._summon()
+        now = self._now
+        began = now()
         try:
-            self._results.append((future, context.run(function), None))
+            call.result = call.context.run(call.function, call.argument)
         except StopIteration:
-            self._results.append((future, None, RuntimeError("the handler raised StopIteration")))
+            call.error = RuntimeError("the handler raised StopIteration")
         except BaseException as error:
-            self._results.append((future, None, error))
+            call.error = error
+        call.took = now() - began
+        self._results.append(call)
         # An error's traceback holds this frame, and through a cycle would keep the body until a collection.
-        del future
+        del call
         if not self._reporting:
             self._reporting = True
             with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._report)
+                self._loop.call_soon_threadsafe(self._report, context=self._context)
         return True
 
     def _wait(self) -> bool:
@@ -111,11 +143,24 @@ class Threads:
 
     def _report(self) -> None:
         self._reporting = False
-        while self._results:
-            future, result, error = self._results.popleft()
-            if future.cancelled():
-                continue
-            if error is None:
-                future.set_result(result)
-            else:
-                future.set_exception(error)
+        self._before_results()
+        results = self._results
+        try:
+            for _ in range(len(results)):
+                call = results.popleft()
+                result, error = call.result, call.error
+                call.argument = call.result = call.error = None
+                del call.function, call.context
+                call.done(result, error, call.took)
+        except BaseException:
+            self._loop.call_soon(self._report)
+            raise
+
+
+def _resolve(future: asyncio.Future[Any], result: Any, error: BaseException | None, took: float) -> None:
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)

@@ -5,109 +5,26 @@ import contextvars
 import math
 from typing import TYPE_CHECKING, Any
 
-from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.dependencies.dependency import RUNNER
-from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused
-from tidegate.overload.levels import Level
+from tidegate.runtime.runner import SLICE, Runner
 from tidegate.scheduling.job import Job
 
 if TYPE_CHECKING:
     from tidegate.runtime.workers import Workers
 
-# Handlers that never wait give the loop a turn this often: commits and heartbeats wait no longer.
-_SLICE = 0.002
 
+class Worker(Runner):
+    """A job that needs only a thread is passed on to a `ThreadRunner`, and the worker takes the next."""
 
-class Run:
-    """What the `call()` blocks of one run of a handler have done. Most runs never need one."""
+    task: asyncio.Task[None]
 
-    def __init__(self, worker: "Worker", job: Job) -> None:
-        self.rank = job.route.rank
-        self.handed_over: set[Bulkhead] = set()
-        self.blamed = False
-        """Whether the latest call failed, and has been counted against its dependency."""
-        self.interrupted: tuple[Bulkhead, float] | None = None
-        """A call that was cancelled, or is in a thread: the one to blame if the handler times out."""
-        self._worker = worker
-        self._job = job
-
-    def hand_over(self, bulkhead: Bulkhead) -> bool:
-        route = self._job.route
-        route.blame.calls(bulkhead)
-        if bulkhead in self.handed_over or bulkhead not in route.bulkheads:
-            return False
-        route.marks_calls()
-        self.handed_over.add(bulkhead)
-        self.limit_thread(None)
-        return True
-
-    def limit_thread(self, bulkhead: Bulkhead | None) -> None:
-        worker = self._worker
-        if worker.job is self._job:
-            now = self._job.holding.clock.now()
-            self.interrupted = (bulkhead, now) if bulkhead else None
-            if not worker.timed_out:
-                call_ends = now + (bulkhead.settings.timeout or math.inf) if bulkhead else math.inf
-                worker.deadline = min(worker.started + self._job.route.settings.timeout, call_ends)
-
-    def call_succeeded(self, bulkhead: Bulkhead) -> None:
-        self.blamed = False
-
-    def call_failed(self, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
-        if isinstance(error, asyncio.CancelledError):
-            self.interrupted = bulkhead, started
-        else:
-            self.blamed = True
-            self._worker.blame(self._job, bulkhead, error, started)
-
-
-class Worker:
     def __init__(self, pool: "Workers", context: contextvars.Context) -> None:
-        self.job: Job | None = None
-        self.started = 0.0
-        self.deadline = math.inf
-        self.timed_out = False
-        self.revoked = False
-        self.spoiled = False
-        self.in_thread = False
-        self._blamed = False
-        self._pool = pool
-        self._run: Run | None = None
+        super().__init__(pool)
         self._context = context
         self.task = pool.loop.create_task(self._work(), name="tidegate-worker", context=context)
 
-    @property
-    def level(self) -> Level | None:
-        job = self.job
-        return None if job is None else job.route.level
-
-    def run(self) -> Run | None:
-        if self._run is None and self.job is not None:
-            self._run = Run(self, self.job)
-        return self._run
-
-    def time_out(self) -> None:
-        """A thread cannot be stopped, so it keeps its key and permits; only its dependency hears at once."""
-        assert self.job is not None
-        self.timed_out, self.spoiled, self.deadline = True, True, math.inf
-        self.job.route.timed_out(self.job.holding.clock.now() - self.started)
-        if self.in_thread:
-            self._blamed = True
-            self._blame_run(self.job, TimeoutError())
-        else:
-            self.task.cancel()
-
-    def revoke(self) -> None:
-        self.revoked = self.spoiled = True
-        if not self.in_thread:
-            self.task.cancel()
-
-    def blame(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
-        # A batch's error says nothing yet, because one bad item fails them all.
-        if len(job.members) == 1 or isinstance(error, Overloaded | TimeoutError):
-            self._pool.collect()
-            job.route.blame.failed(job, bulkhead, error, started)
-            job.route.set_gate()
+    def _cancel(self) -> None:
+        self.task.cancel()
 
     async def _work(self) -> None:
         RUNNER.set(self)
@@ -124,8 +41,16 @@ class Worker:
                     continue
                 if not pool.pumping:
                     pool.wake()
-                    pool.slice_ends = now + _SLICE
+                    pool.slice_ends = now + SLICE
             turn, route = pool.turn, job.route
+            if route.bind is not None and job.history is None:
+                pool.thread_runner().start(job, now)
+                now, job = clock(), None
+                if now > pool.slice_ends:
+                    if not await pool.idle():
+                        return
+                    now = clock()
+                continue
             self.job = job
             self.started = now
             self.deadline = now + route.timeout
@@ -150,8 +75,8 @@ class Worker:
                 if turn == pool.turn and now <= pool.slice_ends and self._run is None and not self.spoiled:
                     job = route.follow(job, now - self.started, now)
                     continue
-                route.release(job, now - self.started, self._run.handed_over if self._run else ())
-                job = self._run = None
+                self._release(job, now - self.started)
+                job = None
             if self.spoiled:
                 return
             if turn == pool.turn and now > pool.slice_ends:
@@ -173,7 +98,7 @@ class Worker:
         async with self._pool.suspects.watching(job, self._pool.settlements[route].survived):
             holding = job.holding
             while not holding.ending and holding.clock.now() > holding.assignment.lease:  # noqa: ASYNC110
-                await asyncio.sleep(_SLICE * 10)
+                await asyncio.sleep(SLICE * 10)
             if holding.ending:
                 self.revoked = self.spoiled = True
                 raise asyncio.CancelledError
@@ -182,35 +107,3 @@ class Worker:
             await route.call(job)
             self.deadline = math.inf
         return None
-
-    def _failed(self, job: Job, error: BaseException, now: float) -> None:
-        route = job.route
-        error = _verdict(error)
-        given_back = self.revoked or self._pool.closed
-        if self.timed_out and not isinstance(error, Park | Defer | Overloaded):
-            error = TimeoutError("the handler timed out").with_traceback(error.__traceback__)
-        if not (given_back or self._blamed or isinstance(error, Park | Defer | Refused | Invalid)):
-            self._blame_run(job, error)
-        route.release(job, max(0.0, now - self.started), self._run.handed_over if self._run else ())
-        self.job = self._run = None
-        for member in route.split(job, isolate=not (given_back or isinstance(error, Defer | Overloaded))):
-            if given_back:
-                member.holding.rest(member)
-            else:
-                self._pool.settlements[route].failed(member, error)
-
-    def _blame_run(self, job: Job, error: BaseException) -> None:
-        run = self._run
-        if run is not None and run.interrupted and isinstance(error, TimeoutError):
-            self.blame(job, run.interrupted[0], error, run.interrupted[1])
-        elif run is None or not run.blamed:
-            self.blame(job, job.route.whole_call, error, self.started)
-
-
-def _verdict(error: BaseException) -> BaseException:
-    """The one error that speaks for a task group's."""
-    if not isinstance(error, BaseExceptionGroup):
-        return error
-    leaves = [_verdict(one) for one in error.exceptions]
-    real = [one for one in leaves if not isinstance(one, Defer | Overloaded)]
-    return next((one for one in real if isinstance(one, Park)), (real or leaves)[0])

@@ -3,11 +3,15 @@
 import asyncio
 import contextvars
 from collections.abc import Callable
+from functools import partial
 
 from tidegate.clock import Clock
 from tidegate.dependencies.calls import TICK
+from tidegate.runtime.runner import SLICE, Runner
 from tidegate.runtime.settlement import Settlement
 from tidegate.runtime.suspects import Suspects
+from tidegate.runtime.thread_runner import ThreadRunner
+from tidegate.runtime.threads import Threads
 from tidegate.runtime.worker import Worker
 from tidegate.scheduling.holding import Holding
 from tidegate.scheduling.job import Job
@@ -33,14 +37,18 @@ class Workers:
         self.collect = collect
         self.scheduler = Scheduler(self.wake)
         self.suspects = Suspects(self.scheduler, lambda: len(self.jobs()))
+        self.threads = Threads(self._before_results)
         self.settlements: dict[Route, Settlement] = {}
         self.context = contextvars.copy_context()
         """What each handler starts with."""
         self.pumping = False
         self.turn = 0
         self.slice_ends = 0.0
+        self.rechecked: Route | None = None
+        """The route whose `recheck` holds for the threads' results that are being settled."""
         self.closed = False
-        self._all: dict[asyncio.Task[None], Worker] = {}
+        self._all: dict[Runner, None] = {}
+        self._spare: list[ThreadRunner] = []
         self._idle: list[asyncio.Future[bool]] = []
         self._burst = 1
         self._watch_every = TICK
@@ -64,18 +72,34 @@ class Workers:
         self._idle.append(future)
         return future
 
+    def thread_runner(self) -> ThreadRunner:
+        if self._spare:
+            return self._spare.pop()
+        runner = ThreadRunner(self, self.context.copy())
+        self._all[runner] = None
+        return runner
+
+    def take_back(self, runner: ThreadRunner) -> None:
+        if runner.spoiled:
+            del self._all[runner]
+        else:
+            self._spare.append(runner)
+        self.wake()
+
     def jobs(self) -> list[Job]:
-        return [worker.job for worker in self._all.values() if worker.job is not None]
+        return [runner.job for runner in self._all if runner.job is not None]
 
     def cancel(self, holding: Holding) -> bool:
         """Give up on the assignment's running jobs. Returns whether there were any."""
-        workers = [worker for worker in self._all.values() if worker.job and worker.job.holding is holding]
-        for worker in workers:
-            worker.revoke()
-        return bool(workers)
+        runners = [runner for runner in self._all if runner.job and runner.job.holding is holding]
+        for runner in runners:
+            runner.revoke()
+        return bool(runners)
 
     def trim(self) -> None:
-        """Let half of the idle workers go."""
+        """Let half of the idle runners go."""
+        for _ in range(len(self._spare) // 2):
+            del self._all[self._spare.pop()]
         half = len(self._idle) // 2
         leaving, self._idle = self._idle[:half], self._idle[half:]
         for future in leaving:
@@ -86,10 +110,11 @@ class Workers:
         self.closed = True
         if self._watch is not None:
             self._watch.cancel()
-        for task in self._all:
-            task.cancel()
-        if self._all:
-            await asyncio.wait(self._all, timeout=CLEAN_UP)
+        for runner in list(self._all):
+            runner.close()
+        if tasks := [runner.task for runner in self._all if runner.task is not None]:
+            await asyncio.wait(tasks, timeout=CLEAN_UP)
+        self.threads.close()
 
     def _pump(self) -> None:
         self.pumping = False
@@ -110,13 +135,17 @@ class Workers:
                 future.set_result(True)
             burst -= 1
 
+    def _before_results(self) -> None:
+        self.rechecked, self.slice_ends = None, self.clock.now() + SLICE
+        self.wake()
+
     def _hire(self) -> None:
         worker = Worker(self, self.context.copy())
-        self._all[worker.task] = worker
-        worker.task.add_done_callback(self._retire)
+        self._all[worker] = None
+        worker.task.add_done_callback(partial(self._retire, worker))
 
-    def _retire(self, task: asyncio.Task[None]) -> None:
-        worker = self._all.pop(task)
+    def _retire(self, worker: Worker, task: asyncio.Task[None]) -> None:
+        del self._all[worker]
         if not task.cancelled() and (error := task.exception()) is not None:
             self.loop.call_exception_handler({"message": "A Tidegate worker failed", "exception": error})
         if worker.spoiled and not self.closed:
@@ -133,10 +162,10 @@ class Workers:
         # While the loop stood still no handler could finish, and that is not their fault.
         stood_still = now - expected if now - expected > TICK else 0.0
         self._watch = None
-        for worker in self._all.values():
-            if worker.job is not None:
+        for runner in self._all:
+            if runner.job is not None:
                 if self._watch is None:
                     self._arm_watch()
-                worker.deadline += stood_still
-                if now >= worker.deadline and not worker.revoked:
-                    worker.time_out()
+                runner.deadline += stood_still
+                if now >= runner.deadline and not runner.revoked:
+                    runner.time_out()

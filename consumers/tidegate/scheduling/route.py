@@ -27,11 +27,15 @@ _INSTANT = LEAST_COST
 
 Needs = Sequence[tuple[Bulkhead, float]]
 """Each bulkhead, with the share of its limit that may be filled."""
+Bind = Callable[[Job], tuple[Callable[[Any], Any], Any]]
+"""Decodes a job, and returns a function for a thread to call, with its argument."""
 
 
 class Route:
     call: Callable[[Job], Awaitable[Any]]
     """Decodes a job and runs the handler on it."""
+    bind: Bind | None
+    """Set if the handler needs only a thread, and no task."""
     screen: Callable[[Job], bool]
     """Asked before each start while `screening`. When it says no, it has dealt with the job."""
     clears: Callable[[Job], bool]
@@ -133,7 +137,7 @@ class Route:
     def follow(self, job: Job, elapsed: float, now: float) -> Job | None:
         """Pass a finished job's permits to the next one, or else release them.
 
-        Only for a job that never waited, since then nothing that `take` looked at can have changed.
+        Only straight after `take` or `recheck`, since then nothing that they looked at can have changed.
         """
         if self._unchecked and not self.retries and now <= self.holding.assignment.lease:
             job.queue.cost = elapsed + LEAST_COST
@@ -142,6 +146,22 @@ class Route:
                 return following
         self.release(job, elapsed)
         return None
+
+    def recheck(self) -> None:
+        """Find out whether `follow` may pass on the permits of jobs that have waited."""
+        self._unchecked = (
+            # A gate may spend a tenant's probe on a job, which `put_back` could not return.
+            not (self.screening or self._capped or self.queue.gate)
+            and self._scheduler.serves_only(self)
+            and not any(one.guarded or one.in_flight > one.limit * share for one, share in self.needs)
+        )
+
+    def put_back(self, job: Job) -> None:
+        """Undo the start of a job that `follow` gave."""
+        job.busy = False
+        job.queue.credit += job.queue.cost
+        self.release(job, job.queue.cost - LEAST_COST)
+        self.queue.push_front(job)
 
     def release(self, job: Job, elapsed: float, handed_over: Collection[Bulkhead] = ()) -> None:
         for bulkhead in self.bulkheads:

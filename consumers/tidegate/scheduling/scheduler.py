@@ -35,6 +35,9 @@ class Scheduler:
             self._classes[route.rank].remove(route)
             self.active = list(filter(None, self._classes))
 
+    def serves_only(self, route: Route) -> bool:
+        return route.listed and not self.halted and len(self.active) == 1 == len(self.active[0])
+
     def take(self, now: float) -> Job | None:
         active = self.active
         if self.halted or not active:

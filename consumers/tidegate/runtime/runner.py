@@ -1,0 +1,150 @@
+"""The record of a running job: its deadline, its `call()` blocks, and what follows when it fails."""
+
+import asyncio
+import math
+from typing import TYPE_CHECKING
+
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused
+from tidegate.overload.levels import Level
+from tidegate.scheduling.job import Job
+
+if TYPE_CHECKING:
+    from tidegate.runtime.workers import Workers
+
+SLICE = 0.002
+"""Handlers that never wait give the loop a turn this often: commits and heartbeats wait no longer."""
+
+
+class Run:
+    """What the `call()` blocks of one run of a handler have done. Most runs never need one."""
+
+    def __init__(self, runner: "Runner", job: Job) -> None:
+        self.rank = job.route.rank
+        self.handed_over: set[Bulkhead] = set()
+        self.blamed = False
+        """Whether the latest call failed, and has been counted against its dependency."""
+        self.interrupted: tuple[Bulkhead, float] | None = None
+        """A call that was cancelled, or is in a thread: the one to blame if the handler times out."""
+        self._runner = runner
+        self._job = job
+
+    def hand_over(self, bulkhead: Bulkhead) -> bool:
+        route = self._job.route
+        route.blame.calls(bulkhead)
+        if bulkhead in self.handed_over or bulkhead not in route.bulkheads:
+            return False
+        route.marks_calls()
+        self.handed_over.add(bulkhead)
+        self.limit_thread(None)
+        return True
+
+    def limit_thread(self, bulkhead: Bulkhead | None) -> None:
+        runner = self._runner
+        if runner.job is self._job:
+            now = self._job.holding.clock.now()
+            self.interrupted = (bulkhead, now) if bulkhead else None
+            if not runner.timed_out:
+                call_ends = now + (bulkhead.settings.timeout or math.inf) if bulkhead else math.inf
+                runner.deadline = min(runner.started + self._job.route.settings.timeout, call_ends)
+
+    def call_succeeded(self, bulkhead: Bulkhead) -> None:
+        self.blamed = False
+
+    def call_failed(self, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
+        if isinstance(error, asyncio.CancelledError):
+            self.interrupted = bulkhead, started
+        else:
+            self.blamed = True
+            self._runner.blame(self._job, bulkhead, error, started)
+
+
+class Runner:
+    """Serves one job after another, until it is `spoiled`. A subclass says how a job is run."""
+
+    def __init__(self, pool: "Workers") -> None:
+        self.job: Job | None = None
+        self.started = 0.0
+        self.deadline = math.inf
+        self.timed_out = False
+        self.revoked = False
+        self.spoiled = False
+        self.in_thread = False
+        self.task: asyncio.Task[None] | None = None
+        self._blamed = False
+        self._pool = pool
+        self._run: Run | None = None
+
+    @property
+    def level(self) -> Level | None:
+        job = self.job
+        return None if job is None else job.route.level
+
+    def run(self) -> Run | None:
+        if self._run is None and self.job is not None:
+            self._run = Run(self, self.job)
+        return self._run
+
+    def time_out(self) -> None:
+        """A thread cannot be stopped, so it keeps its key and permits; only its dependency hears at once."""
+        assert self.job is not None
+        self.timed_out, self.spoiled, self.deadline = True, True, math.inf
+        self.job.route.timed_out(self.job.holding.clock.now() - self.started)
+        if self.in_thread:
+            self._blamed = True
+            self._blame_run(self.job, TimeoutError())
+        else:
+            self._cancel()
+
+    def revoke(self) -> None:
+        self.revoked = self.spoiled = True
+        if not self.in_thread:
+            self._cancel()
+
+    def blame(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
+        # A batch's error says nothing yet, because one bad item fails them all.
+        if len(job.members) == 1 or isinstance(error, Overloaded | TimeoutError):
+            self._pool.collect()
+            job.route.blame.failed(job, bulkhead, error, started)
+            job.route.set_gate()
+
+    def close(self) -> None:
+        self._cancel()
+
+    def _cancel(self) -> None:
+        raise NotImplementedError
+
+    def _release(self, job: Job, elapsed: float) -> None:
+        job.route.release(job, elapsed, self._run.handed_over if self._run else ())
+        self.job = self._run = None
+
+    def _failed(self, job: Job, error: BaseException, now: float) -> None:
+        route = job.route
+        error = _verdict(error)
+        given_back = self.revoked or self._pool.closed
+        if self.timed_out and not isinstance(error, Park | Defer | Overloaded):
+            error = TimeoutError("the handler timed out").with_traceback(error.__traceback__)
+        if not (given_back or self._blamed or isinstance(error, Park | Defer | Refused | Invalid)):
+            self._blame_run(job, error)
+        self._release(job, max(0.0, now - self.started))
+        for member in route.split(job, isolate=not (given_back or isinstance(error, Defer | Overloaded))):
+            if given_back:
+                member.holding.rest(member)
+            else:
+                self._pool.settlements[route].failed(member, error)
+
+    def _blame_run(self, job: Job, error: BaseException) -> None:
+        run = self._run
+        if run is not None and run.interrupted and isinstance(error, TimeoutError):
+            self.blame(job, run.interrupted[0], error, run.interrupted[1])
+        elif run is None or not run.blamed:
+            self.blame(job, job.route.whole_call, error, self.started)
+
+
+def _verdict(error: BaseException) -> BaseException:
+    """The one error that speaks for a task group's."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    leaves = [_verdict(one) for one in error.exceptions]
+    real = [one for one in leaves if not isinstance(one, Defer | Overloaded)]
+    return next((one for one in real if isinstance(one, Park)), (real or leaves)[0])

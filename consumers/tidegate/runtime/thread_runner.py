@@ -1,0 +1,95 @@
+"""Runs a plain `def` handler in a thread, with no task or future waiting for it."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any
+
+from tidegate.dependencies.dependency import RUNNER
+from tidegate.runtime.runner import Runner
+from tidegate.runtime.threads import Call
+from tidegate.scheduling.job import Job
+
+if TYPE_CHECKING:
+    from tidegate.runtime.workers import Workers
+
+
+class ThreadRunner(Runner):
+    def __init__(self, pool: "Workers", context: contextvars.Context) -> None:
+        super().__init__(pool)
+        self.in_thread = True
+        self._context = context
+        self._call = Call(self._ended)
+        context.run(RUNNER.set, self)
+
+    def start(self, job: Job, now: float) -> None:
+        route = job.route
+        assert route.bind is not None
+        self.job = job
+        self.started = now
+        self.deadline = now + route.timeout
+        call, context = self._call, self._context.copy()
+        try:
+            call.function, call.argument = context.run(route.bind, job)
+        except BaseException as error:
+            self._ended(None, error, 0.0)
+        else:
+            call.context = context
+            self._pool.threads.submit(call)
+
+    def close(self) -> None:
+        if self.in_thread:
+            self._ended(None, asyncio.CancelledError(), 0.0)
+        else:
+            self._cancel()
+
+    def _cancel(self) -> None:
+        assert self.task is not None
+        # A task that is cancelled before its first step runs none of its code.
+        self._pool.loop.call_soon(self.task.cancel)
+
+    def _ended(self, result: Any, error: BaseException | None, took: float) -> None:
+        """`took` leaves out the waits for a thread and for the loop, which say nothing of the handler."""
+        job, pool = self.job, self._pool
+        if job is None:
+            return
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        if error is not None:
+            self._failed(job, error, self.started + took)
+            pool.rechecked = None
+        elif result is not None and inspect.isawaitable(result):
+            # A lambda or a wrapper may only have made the coroutine that does the work.
+            self.in_thread, self.spoiled = False, True
+            self.task = pool.loop.create_task(self._await(result), context=self._context)
+            return
+        else:
+            route = job.route
+            route.succeeded(job, self.started, self.started + took)
+            now = pool.clock.now()
+            if self.spoiled or self._run is not None or now > pool.slice_ends:
+                self._release(job, took)
+                pool.rechecked = None
+            else:
+                if pool.rechecked is not route:
+                    pool.rechecked = route
+                    route.recheck()
+                if (job := route.follow(job, took, now)) is not None:
+                    if job.history is None:
+                        self.start(job, now)
+                        return
+                    route.put_back(job)
+                self.job = None
+        pool.take_back(self)
+
+    async def _await(self, result: Awaitable[Any]) -> None:
+        now = self._pool.clock.now
+        try:
+            await result
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._ended(None, error, now() - self.started)
+        else:
+            self._ended(None, None, now() - self.started)
