@@ -36,7 +36,7 @@ class Caller:
                     calls.latencies.append(self.now - started)
                 else:
                     calls.failures += 1
-            self.now = until
+            self.now, calls.in_flight = until, len(self.running)
             self.adaptive.update(calls, until)
             limits.append(self.adaptive.limit)
         return limits
@@ -115,16 +115,19 @@ def test_a_probe_that_hung_calls_starve_is_given_up():
 
 numbers = st.floats() | st.integers() | st.text(max_size=2) | st.none()
 peers = st.lists(st.dictionaries(st.sampled_from(["cut", "measured", "limit", "other"]), numbers), max_size=3)
-ticks = st.tuples(st.lists(st.floats(0, 100), max_size=30), st.integers(0, 20), st.booleans(), peers)
+ticks = st.tuples(
+    st.lists(st.floats(0, 100), max_size=30), st.integers(0, 20), st.integers(0, 60), st.booleans(), peers
+)
 
 
 @given(st.integers(1, 50), st.lists(ticks, max_size=30))
 def test_the_limit_stays_in_range_whatever_it_sees_or_hears(maximum, steps):
     adaptive = AdaptiveLimit(maximum)
-    for tick, (latencies, lost, saturated, heard) in enumerate(steps * 5):
+    for tick, (latencies, lost, running, saturated, heard) in enumerate(steps * 5):
         now = tick * 10.0
         adaptive.hear(heard)
-        adaptive.update(Calls([now] * len(latencies), latencies, [now] * lost, saturated=saturated), now)
+        calls = Calls([now] * len(latencies), latencies, [now] * lost, saturated=saturated, in_flight=running)
+        adaptive.update(calls, now)
         assert 1 <= adaptive.limit <= maximum
         assert all(map(math.isfinite, adaptive.share().values()))
 
@@ -136,3 +139,54 @@ def test_a_replica_that_never_answers_holds_nobody_down(share):
         caller.adaptive.hear([share])
         limits += caller.run(1, pool(20, 0.2))
     assert 20 <= median(limits) <= 40
+
+
+def test_a_jam_cuts_the_limit_before_the_calls_in_it_end():
+    caller = Caller()
+    caller.run(20, pool(60))
+    limits = caller.run(1, lambda _: (5, True))
+    assert limits[0] >= 30
+    assert limits[-1] <= 3
+
+
+def test_a_pause_is_no_drop_in_capacity():
+    caller = Caller()
+    caller.run(20, pool(60))
+    resumes = caller.now + 1
+    limits = caller.run(3, lambda in_flight: (pool(60)(in_flight)[0] + max(resumes - caller.now, 0), True))
+    assert min(limits) <= 3
+    assert median(limits[13:]) >= 40
+
+
+def test_calls_that_hang_do_not_stop_the_ones_that_pass_them():
+    caller = Caller(100)
+    caller.run(15, pool(200))
+    hanging = iter([30] * 90)
+    assert min(caller.run(3, lambda _: (next(hanging, 0.1), True))) >= 50
+
+
+def test_a_dependency_that_got_slower_gets_its_calls_back_within_ten_of_them():
+    caller, random = Caller(), Random(0)
+    caller.run(20, pool(20, 0.05))
+    limits = caller.run(7, lambda in_flight: pool(20, random.uniform(0.2, 0.8))(in_flight))
+    assert min(limits) <= 3
+    assert median(limits[40:]) >= 15
+
+
+def thrashing(workers):
+    return lambda in_flight: (0.1 * max(1, in_flight / workers) ** 2, True)
+
+
+def test_a_dependency_that_thrashes_is_held_at_its_knee_until_that_moves():
+    caller = Caller()
+    assert 38 <= median(caller.run(30, thrashing(40))[100:]) <= 43
+    assert 110 <= median(caller.run(20, thrashing(120))[100:]) <= 130
+
+
+def test_lone_slow_calls_leave_the_baseline_a_number():
+    caller = Caller()
+    caller.run(20, pool(30))
+    for tick in range(2000):
+        now, lone = caller.now + tick * TICK, tick % 40 == 0
+        caller.adaptive.update(Calls([now - 0.3] * lone, [0.3] * lone, failures=tick % 40 == 20), now)
+    assert 0.09 < caller.adaptive.baseline < 0.31

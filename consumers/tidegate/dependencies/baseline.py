@@ -70,6 +70,8 @@ class Baseline:
 
     def learn(self, window: Window) -> None:
         """Takes in calls that met no queue: pooled with what is known if they agree, else in its place."""
+        if window.samples < 2:
+            return
         known = self.error**2 + _DRIFT**2
         weight = 1 if self.compare(window) or not self.proven else known / (known + window.error**2)
         self.score += weight * (window.score - self.score)

@@ -26,3 +26,7 @@ class Calls:
     """Whether work waited because the concurrency limit was reached."""
     in_flight: int = 0
     """Calls running at the end of the tick."""
+
+    @property
+    def ended(self) -> int:
+        return len(self.latencies) + len(self.timeouts) + len(self.push_backs) + self.failures

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from tidegate.dependencies.calls import TICK, Calls
+from tidegate.dependencies.curve import Curve
 from tidegate.dependencies.window import TELLING, Shape, Window, thinned
 
 T = TypeVar("T")
@@ -21,21 +22,24 @@ class Gauge:
         self.now = 0.0
         self.latency: float | None = None
         self.span = 0.0
-        self._calls = Calls()
+        self.curve = Curve()
+        self.last: Window | None = None
+        """The latest window to be completed."""
+        self.calls = Calls()
         self._shape = Shape()
         self._tick_began = self._changed = self._settled = -math.inf
 
     def feed(self, calls: Calls, now: float) -> None:
-        self._calls, self._tick_began, self.now = calls, max(self.now, now - 10 * TICK), now
+        self.calls, self._tick_began, self.now = calls, max(self.now, now - 10 * TICK), now
 
     def set(self, limit: int) -> None:
         if abs(limit - self.limit) > _SMALL_CHANGE * self.limit:
             self.unsettle()
         self.limit = limit
 
-    def unsettle(self) -> None:
+    def unsettle(self, seconds: float | None = None) -> None:
         """The load has just changed: calls that end soon say more about the old one."""
-        self._changed, self._settled = self.now, self.now + self.span
+        self._changed, self._settled = self.now, self.now + (self.span if seconds is None else seconds)
 
     def wait(self, seconds: float, done: Callable[[], bool] = lambda: False) -> Ticks[None]:
         deadline = self.now + seconds
@@ -48,8 +52,8 @@ class Gauge:
         heard = self.now
         while self.now - heard < patience:
             yield
-            calls = self._calls
-            if calls.latencies or calls.timeouts or calls.push_backs or calls.failures:
+            calls = self.calls
+            if calls.ended:
                 heard = self.now
                 if window or self._has_settled():
                     window = window or Window(self.limit, self._tick_began, self._shape)
@@ -61,6 +65,8 @@ class Gauge:
                 window.saturated |= calls.saturated
         window = window or Window(self.limit, self.now, self._shape)
         self._shape.learn(window)
+        self.last = window
+        self.curve.add(window)
         self._note(window)
         return window
 
@@ -70,6 +76,6 @@ class Gauge:
         self.span = window.span if window.samples >= TELLING else max(self.span, window.span)
 
     def _has_settled(self) -> bool:
-        starts = thinned(self._calls.starts + self._calls.timeouts[:32], 32)
+        starts = thinned(self.calls.starts + self.calls.timeouts[:32], 32)
         old = sum(start < self._changed for start in starts)
         return self.now - TICK / 2 >= self._settled and 2 * old <= len(starts)

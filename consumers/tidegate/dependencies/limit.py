@@ -6,13 +6,16 @@ The search is one generator, which each tick advances.
 """
 
 import math
+from collections.abc import Sequence
 
+from tidegate.dependencies.aim import TARGET, Aim
 from tidegate.dependencies.baseline import NEAR, Baseline
 from tidegate.dependencies.calls import Calls
 from tidegate.dependencies.gauge import Gauge, Ticks
+from tidegate.dependencies.jam import Jam
 from tidegate.dependencies.probe import probe
 from tidegate.dependencies.replicas import Replicas
-from tidegate.dependencies.trial import TARGET, Trial
+from tidegate.dependencies.trial import Trial
 from tidegate.dependencies.window import LONG, SLACK, Window
 
 INITIAL = 10
@@ -21,19 +24,23 @@ _DOUBLE = math.log(2)
 _PROBE_DEPTH = 0.77
 """A probe runs at this share of the estimated capacity: under it even if the estimate is a quarter high."""
 _DEEPEST_CUT = 4
-"""One step divides the limit by at most this, in case the latency turns out not to be ours."""
+"""A probe begins at most this far under its usual depth, if calls are lost or each step takes heartbeats."""
+_GENTLE_CUT = 1.3
+"""The same for others. Halving on from there costs no goodput if the queue is ours, and least if not."""
 _SLID = 0.65
 """A limit under this share of its peak has given up its whole queue (1/1.4): the baseline is in doubt."""
 _PROBE_EVERY = 10.0
 """Seconds. A dependency that gets faster behind a queue shows nothing until it is probed."""
 _PROBE_REST = 15
-"""Times a probe's length until the next, so that they cost about 2% of goodput."""
+"""Times the length of a probe's step until the next, so that they cost about 2% of goodput."""
 _HOLD = 2.0
 """Seconds without growth after lost calls, and while other replicas come back from a probe."""
 _CREEP = 0.03
 """The first step up after lost calls. Steps double, so five windows restore full speed."""
 _BRIEF = 0.5
 """Seconds. A jump in latency that can be confirmed this quickly is, since it may be one stall."""
+_REVISE_EVERY = 1.0
+"""Seconds between fits of the curve, which so take about 0.2% of a core."""
 _PULL = 0.1
 """Share of the way to the replicas' mean limit, each heartbeat. Latency alone would let shares drift."""
 
@@ -49,18 +56,21 @@ class AdaptiveLimit:
         self._gauge = Gauge(self.limit)
         self._replicas = Replicas()
         self._wanted = self._peak = self._usual = float(self.limit)
+        self._base: Baseline | None = None
+        self._aim = Aim(self._gauge.curve)
+        self._jam: Jam | None = None
         self._grew_from = 0.0
         self._false_alarm = False
-        self._target = TARGET
         self._stride = _DOUBLE
-        self._hold_until = self._probe_at = self._trial_at = self._saturated_at = -math.inf
-        self._search = self._run()
+        self._hold_until = self._probe_at = self._trial_at = self._revise_at = self._saturated_at = -math.inf
+        self._search = self._start()
         next(self._search)
 
     def update(self, calls: Calls, now: float) -> None:
         if calls.saturated:
             self._saturated_at = now
         self._gauge.feed(calls, now)
+        self._watch_for_jam(calls)
         next(self._search)
         self.limit, self.latency = self._gauge.limit, self._gauge.latency
 
@@ -91,13 +101,44 @@ class AdaptiveLimit:
         """Extra evidence needed to probe early: after a false alarm, or if one would cost every replica."""
         return TARGET if self._replicas or self._false_alarm else 0
 
-    def _run(self) -> Ticks[None]:
-        gauge = self._gauge
-        while (window := (yield from gauge.watch(_first_impression))).hopeless:
+    def _watch_for_jam(self, calls: Calls) -> None:
+        """A jam ends whatever the search was doing."""
+        base, usual = self._base, self._gauge.last
+        if self._jam is None or self._jam.overdue <= 0:
+            self._jam = Jam(usual) if usual and usual.flowing else None
+        if base and base.proven and self._jam and self._jam.formed(calls):
+            self._search = self._clear(base, self._jam)
+            self._jam = self._gauge.last = None
+
+    def _start(self) -> Ticks[None]:
+        while (window := (yield from self._gauge.watch(_first_impression))).hopeless:
             yield from self._halve(window)
-        base = Baseline(window)
+        base = self._base = Baseline(window)
+        yield from self._steer(base, window)
+        yield from self._run(base, window)
+
+    def _clear(self, base: Baseline, jam: Jam) -> Ticks[None]:
+        """By Little's law, the dependency serves its rate times its unloaded latency at once."""
+        gauge, before = self._gauge, self._wanted
+        self._grew_from, self._replicas.measured = 0, self._replicas.cut
+        if window := (yield from jam.drain(gauge, base)):
+            gauge.curve.forget()
+            self._aim.reset()
+            self._stride = _DOUBLE
+            if window.samples and base.over(window) < _DOUBLE:
+                self._move_to(max(jam.rate * base.seconds * math.exp(TARGET), gauge.limit))
+            elif window.samples and (window.rate < jam.rate / 2 or window.limit == 1) and not self._replicas:
+                # It is half idle and no quicker: slower, then, and not smaller.
+                base, self._probe_at = Baseline(window), gauge.now
+                self._move_to(min(jam.rate * base.seconds, before) * _PROBE_DEPTH)
+            else:
+                yield from self._probe(base, window, gauge.limit)
+        self._base = base
+        yield from self._run(base, window or jam.usual)
+
+    def _run(self, base: Baseline, window: Window) -> Ticks[None]:
+        gauge = self._gauge
         while True:
-            yield from self._steer(base, window)
             self.baseline, before = base.seconds, window
             if not base.lossy(window):
                 # One replica's limit wanders with its few calls, and its highest says little.
@@ -107,11 +148,12 @@ class AdaptiveLimit:
             # After a stall the calls all end together. If most have not, they stand in a queue.
             stall = window.span < _BRIEF and window.served > window.used / 2 and not self._grew_from
             # A dependency that thrashes may be past saving after a second look.
-            if base.over(window) > _DOUBLE and stall and self._target >= TARGET:
+            if base.over(window) > _DOUBLE and stall and not self._aim.capped:
                 gauge.unsettle()
                 window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
-            if self._grew_from and not self._replicas and base.confirm(before, window):
+            if level := bool(self._grew_from and not self._replicas and base.confirm(before, window)):
                 self._probe_at = max(self._probe_at, gauge.now + _PROBE_EVERY)
+            yield from self._steer(base, window, level=level)
 
     def _decisive(self, base: Baseline, window: Window) -> bool:
         if self._called or base.lossy(window) or window.hopeless:
@@ -120,13 +162,16 @@ class AdaptiveLimit:
         creeping = self._grew_from and self._stride < _DOUBLE and window.seconds < _BRIEF
         if creeping or (base.compare(window) < 0 and not window.ample):
             return False
-        off_target = abs(base.over(window) - self._target) > 2.5 * window.error
-        precise = window.error < 0.05 or window.seconds > max(LONG, 3 * window.span)
-        return off_target or precise
+        excess = (base.over(window) - self._aim.target) / window.error
+        if window.limit >= self._aim.cap:
+            return excess > 2.5 or window.seconds > max(_REVISE_EVERY, 2 * window.span)
+        return abs(excess) > 2.5 or window.error < 0.05 or window.seconds > max(LONG, 3 * window.span)
 
-    def _steer(self, base: Baseline, window: Window) -> Ticks[None]:
-        now, over = self._gauge.now, base.over(window)
+    def _steer(self, base: Baseline, window: Window, *, level: bool = False) -> Ticks[None]:
+        """`level` says that latency did not follow the last step up."""
+        now, over, target = self._gauge.now, base.over(window), self._aim.target
         grew_from, self._grew_from = self._grew_from, 0
+        may_grow = window.limit < min(self._maximum, self._aim.cap) and now >= self._hold_until
         if window.hopeless and not grew_from:
             yield from self._halve(window)
         elif base.lossy(window):
@@ -142,8 +187,8 @@ class AdaptiveLimit:
             if over > _DOUBLE and window.served < 1:
                 base.learn(window)  # One call at a time stands in no queue of ours.
             elif over > _DOUBLE:
-                yield from self._probe(base, window, window.used * math.exp(self._target - over))
-        elif over < self._target / 2 and window.limit < self._maximum and now >= self._hold_until:
+                yield from self._probe(base, window, window.used * math.exp(target - over))
+        elif may_grow and over < (target if level else target / 2):
             self._grew_from, self._wanted = self._wanted, self._bounded(self._wanted * math.exp(self._stride))
             self._stride = min(2 * self._stride, _DOUBLE)
         else:
@@ -151,22 +196,37 @@ class AdaptiveLimit:
 
     def _keep(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
         """Near capacity: corrects the limit by half its error, or runs the experiment that is due."""
-        gauge, now, room = self._gauge, self._gauge.now, self._target - base.over(window)
-        self._stride = min(self._stride, self._target / 2)
+        now, aim = self._gauge.now, self._aim
+        room, capped = aim.target - base.over(window), window.limit >= aim.cap
+        self._stride = min(self._stride, aim.target / 2)
+        if base.proven and not self._replicas and now >= self._revise_at:
+            self._revise(base, window)
         fitting = self._wanted * math.exp(min(room, self._stride if now >= self._hold_until else 0))
         if grew_from and room < 0:
             fitting = self._wanted = self._peak = max(fitting, grew_from)
         slid = fitting < _SLID * self._peak / math.exp(self._margin) and base.compare(window) > 0
         if slid or (now >= self._probe_at and window.mean > SLACK):
             yield from self._probe(base, window, fitting)
-        elif now >= self._trial_at and abs(room) < NEAR and not self._replicas:
-            trial = Trial(gauge, base, self._target, self._maximum)
-            if better := (yield from trial.run()):
-                self._wanted, self._target = better
-                self._peak = self._wanted
-            self._trial_at = gauge.now + trial.rest
+        elif now >= self._trial_at and room > -NEAR and (room < NEAR or capped) and not self._replicas:
+            yield from self._try(base, window, capped=capped)
         else:
             self._wanted = self._bounded(math.sqrt(self._wanted * fitting))
+
+    def _try(self, base: Baseline, window: Window, *, capped: bool) -> Ticks[None]:
+        trial = Trial(self._gauge, base, window, self._maximum)
+        if (yield from trial.finds_room(capped=capped)):
+            self._aim.reset()
+            self._stride = TARGET
+            self._move_to(self._gauge.limit)
+        else:
+            self._revise(base, window, trial.seen)
+            self._wanted = self._bounded(self._aim.cap if capped and self._aim.capped else self._wanted)
+        self._trial_at = self._gauge.now + trial.rest
+
+    def _revise(self, base: Baseline, window: Window, tried: Sequence[Window] = ()) -> None:
+        self._aim.revise(base, window, tried)
+        self._peak = min(self._peak, self._aim.cap)
+        self._revise_at = self._gauge.now + _REVISE_EVERY
 
     def _halve(self, window: Window) -> Ticks[None]:
         self._wanted = self._peak = self._bounded(window.limit / 2)
@@ -179,7 +239,7 @@ class AdaptiveLimit:
         """Falls back to as many calls as the dependency did serve at once."""
         served = window.rate * max(window.mean, base.seconds)  # A short window favours quick calls.
         fitting = min(max(served, window.used / 2, grew_from), window.used * (1 - _CREEP))
-        fitting = min(fitting, window.used * math.exp(self._target - base.over(window)))
+        fitting = min(fitting, window.used * math.exp(self._aim.target - base.over(window)))
         if grew_from:
             self._peak = min(fitting, served)
         if window.used < _SLID * self._peak or window.limit == 1:
@@ -193,8 +253,9 @@ class AdaptiveLimit:
     def _probe(self, base: Baseline, loaded: Window, fitting: float) -> Ticks[None]:
         """Finds the baseline. `fitting` is the right limit if the old baseline still holds."""
         gauge, began = self._gauge, self._gauge.now
+        deepest = _DEEPEST_CUT if loaded.lost or self._replicas else _GENTLE_CUT
         low = (
-            min(max(fitting, loaded.used / _DEEPEST_CUT), loaded.used) * _PROBE_DEPTH / math.exp(self._target)
+            min(max(fitting, loaded.used / deepest), loaded.used) * _PROBE_DEPTH / math.exp(self._aim.target)
         )
         surprise, shift = False, 0.0
         if windows := (yield from probe(gauge, base, self._replicas, loaded, low)):
@@ -203,26 +264,32 @@ class AdaptiveLimit:
             shift = abs(base.over(unloaded))
             base.probed(windows[-1] if len(windows) > 1 else None, unloaded)
             if surprise:
-                self._target, self._trial_at = TARGET, gauge.now
+                self._trial_at = gauge.now
+                self._aim.reset()
+                gauge.curve.forget()
+                gauge.curve.add(unloaded)
             # The lowest limit that still had a queue says most about the capacity.
             queued = next((one for one in reversed(windows) if base.over(one) > TARGET), loaded)
             if surprise or queued is not loaded:
-                fitting = queued.used * math.exp(min(self._target - base.over(queued), 0))
-            elif loaded.lost and not base.lossy(loaded) and base.over(loaded) < self._target:
+                fitting = queued.used * math.exp(min(self._aim.target - base.over(queued), 0))
+            elif loaded.lost and not base.lossy(loaded) and base.over(loaded) < self._aim.target:
                 fitting = max(fitting, self._peak)  # Calls fail at any load, so the cuts were for nothing.
             fitting = max(fitting, unloaded.limit)
         elif loaded.lost:
             fitting = gauge.limit
-        self._wanted = self._peak = self._usual = self._bounded(fitting)
+        self._move_to(fitting)
         if self._replicas:
             self._hold_until = gauge.now + _HOLD
         self._false_alarm = not surprise and (self._false_alarm or began < self._probe_at)
         rest = max(_PROBE_EVERY, _PROBE_REST * (gauge.now - began))
         unsure = shift > self._margin if self._replicas else surprise or base.error > NEAR
-        self._probe_at = gauge.now + (rest / 3 if unsure else rest)
+        self._probe_at = gauge.now + (rest / 3 if unsure else max(_PROBE_EVERY, rest / max(len(windows), 1)))
+
+    def _move_to(self, limit: float) -> None:
+        self._wanted = self._peak = self._usual = self._bounded(limit)
 
     def _bounded(self, limit: float) -> float:
-        return min(max(limit, 1), self._maximum)
+        return min(max(limit, 1), self._maximum, self._aim.cap)
 
 
 def _first_impression(window: Window) -> bool:

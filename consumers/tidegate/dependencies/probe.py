@@ -44,18 +44,31 @@ def _is_unloaded(base: Baseline, windows: list[Window], *, alone: bool) -> bool:
     *_, above, below = windows
     if below.hopeless:
         return False
-    fall = above.score - below.score + math.log((1 - below.loss) / max(1 - above.loss, 0.01))
+    fall = _fall(above, below)
     # Something else may have held calls back under the higher limit, which then hid a part of its queue.
     fewer = below.rate < above.rate * math.exp(-_IDLED / 2)
     if (base.proven and base.compare(below) > 0) or base.lossy(below):
         # Too high a baseline hides a queue, so it takes two limits that agree. The loaded calls will not
         # do for one: they straddle the change, and the slowest have timed out.
-        return len(windows) > 2 and fewer and fall < _IDLED
+        return fewer and any(_agree(one, below) for one in windows[1:-1])
     # Among replicas one is always lucky, and its doubt would cost all of them another round.
     if base.proven and below.score > base.score - max(_IDLED / 2, (1.5 if alone else 3) * below.error):
         return True
     # While calls queue, latency falls as fast as the limit. The loaded calls may be few, so they count less.
-    return fewer and fall < math.log(above.used / below.limit) - _IDLED * (1 if len(windows) > 2 else 2)
+    # If it rose instead, they were a lucky few.
+    doubt = _IDLED * (1 if len(windows) > 2 else 2)
+    return (
+        fewer and (len(windows) > 2 or fall > -_IDLED) and fall < math.log(above.used / below.limit) - doubt
+    )
+
+
+def _agree(above: Window, below: Window) -> bool:
+    allowed = _IDLED * math.log2(above.limit / below.limit) + math.hypot(above.error, below.error) / 2
+    return not above.hopeless and _fall(above, below) < allowed
+
+
+def _fall(above: Window, below: Window) -> float:
+    return above.score - below.score + math.log((1 - below.loss) / max(1 - above.loss, 0.01))
 
 
 def _measure(gauge: Gauge, replicas: Replicas, limit: int) -> Ticks[Window]:

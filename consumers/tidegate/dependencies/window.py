@@ -62,7 +62,7 @@ class Window:
         latencies = thinned(calls.latencies)
         self.seconds = now - self.opened
         self.succeeded += len(calls.latencies)
-        self.lost += len(calls.timeouts) + len(calls.push_backs) + calls.failures
+        self.lost += calls.ended - len(calls.latencies)
         self.saturated |= calls.saturated
         self.samples += len(latencies)
         least = median_high(latencies) * _LEAST if latencies else 0.0
@@ -110,7 +110,26 @@ class Window:
 
     @property
     def goodput_error(self) -> float:
-        return self._standard_error(max(self.tail, self._shape.tail) - 1)
+        return self._standard_error(self.uneven - 1)
+
+    @property
+    def uneven(self) -> float:
+        """The `tail` of these calls, or of those before if it was longer."""
+        return max(self.tail, self._shape.tail)
+
+    @property
+    def ended(self) -> int:
+        return self.succeeded + self.lost
+
+    @property
+    def flowing(self) -> bool:
+        """Whether calls that succeed held most of the permits in use, rather than calls that hang."""
+        return self.succeeded > 0 and (not self.saturated or self.served > self.limit / 2)
+
+    @property
+    def turnover(self) -> float:
+        """How long a permit is held, whatever becomes of its call."""
+        return max(self.used * self.seconds / self.ended, self.mean, SLACK)
 
     @property
     def span(self) -> float:
