@@ -135,3 +135,19 @@ async def test_a_backlog_that_drains_quickly_is_not_set_aside(app):
             harness.put("in", b"x", headers={"tenant": "acme"})
         await harness.idle()
         assert (len(harness.handled), harness.engine.intakes["in"].lanes.diverted) == (30_000, 0)
+
+
+async def test_a_stream_of_new_tenants_is_not_remembered_between_ticks(app):
+    known = []
+
+    @app.handler("in", tenant="header:tenant", max_concurrency=1)
+    async def handle(body: bytes):
+        queue = app.engine.routes[0].queue
+        known.append(len(queue._tenants) - len(queue.ring))
+
+    async with Harness(app) as harness:
+        for number in range(5000):
+            harness.put("in", b"", headers={"tenant": number})
+        await harness.idle()
+    assert len(known) == 5000
+    assert max(known) == 1024

@@ -11,7 +11,8 @@ _LEAST_QUANTUM = 10 * LEAST_COST
 # One call can cost a tenant this many turns at most, which also bounds the time spent passing over it.
 _DEEPEST_DEBT = 64
 # Idle tenants are remembered up to this many, with their credit and cost. With more, one is forgotten
-# as soon as it has nothing ready, and its object serves the next.
+# as soon as it has nothing ready, and its object serves the next. The next tick forgets them all, to make
+# room for those that are active now.
 _REMEMBERED = 1024
 
 
@@ -38,7 +39,6 @@ class FairQueue:
         self._weight = weight
         self._on_work = on_work
         self._tenants: dict[bytes | None, Tenant] = {}
-        self._crowded = False
         self._spare: list[Tenant] = []
         self._mean = LEAST_COST
         self._quantum = _LEAST_QUANTUM
@@ -79,7 +79,7 @@ class FairQueue:
                 job = ready.popleft()
                 if not ready:
                     ring.popleft()
-                    if self._crowded:
+                    if len(self._tenants) > _REMEMBERED + len(ring):
                         del self._tenants[tenant.name]
                         self._spare.append(tenant)
                 return job
@@ -122,10 +122,8 @@ class FairQueue:
         self._quantum = max(self._mean, _LEAST_QUANTUM)
         for name in list(self.gated):
             self.ungate(name)
-        idle = len(self._tenants) - len(self.ring)
-        if idle > _REMEMBERED:
+        if len(self._tenants) - len(self.ring) >= _REMEMBERED:
             self._tenants = {tenant.name: tenant for tenant in self.ring}
-        self._crowded = idle > _REMEMBERED or len(self._spare) + len(self.ring) > _REMEMBERED
         del self._spare[: len(self._spare) // 16]
 
 
