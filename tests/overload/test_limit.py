@@ -190,3 +190,32 @@ def test_lone_slow_calls_leave_the_baseline_a_number():
         now, lone = caller.now + tick * TICK, tick % 40 == 0
         caller.adaptive.update(Calls([now - 0.3] * lone, [0.3] * lone, failures=tick % 40 == 20), now)
     assert 0.09 < caller.adaptive.baseline < 0.31
+
+
+def test_calls_that_hang_in_a_pause_do_not_hold_up_the_rest():
+    caller, random = Caller(), Random(0)
+    caller.run(20, pool(60))
+    resumes = caller.now + 2
+
+    def answer(in_flight):
+        if caller.now >= resumes:
+            return pool(60)(in_flight)
+        return 30 if random.random() < 0.1 else resumes - caller.now + random.uniform(0, 0.1), True
+
+    assert median(caller.run(4, answer)[25:]) >= 40
+
+
+def test_a_slow_spell_that_has_passed_is_not_waited_out():
+    caller, random = Caller(100), Random(0)
+    caller.run(15, pool(1000))
+    caller.run(0.5, lambda _: (random.uniform(1, 15), True))
+    limits = caller.run(4, pool(1000))
+    assert min(limits) <= 3
+    assert max(limits[20:]) >= 50
+
+
+def test_a_replica_that_joins_lifts_the_cap():
+    caller = Caller()
+    caller.run(30, thrashing(40))
+    caller.adaptive.hear([{"cut": 0, "measured": 0}])
+    assert max(caller.run(10, pool(200))) >= 200

@@ -6,6 +6,9 @@ from tidegate.dependencies.window import SLACK, Window
 
 NEAR = 0.1
 """A difference in score that changes no decision."""
+NO_QUEUE = 0.05
+"""A score this little over the baseline is within its drift."""
+DOUBLE = math.log(2)
 _NOISE = 2.5
 """Standard errors that chance exceeds about once in 100 looks."""
 _DRIFT = 0.03

@@ -20,6 +20,9 @@ _REACH = 60
 """Rungs. Calls at a limit eleven times higher or lower say nothing about this one."""
 _DRIFT = 0.02
 """How far goodput wanders by itself, however many calls a window has."""
+_IN_USE = 0.75
+"""Of the limit. Counted over one window, a limit in full use comes out between this and 1.25."""
+_LOSS = 0.02
 _MOVED = 0.1
 """A change in goodput at one limit, beyond chance, that makes it another curve."""
 _FADING = 0.98
@@ -75,8 +78,9 @@ class Curve:
         self._odds_before = {shape: 0.9 * odds + 0.1 * shape.odds for shape, odds in self._odds.items()}
 
     def add(self, window: Window) -> None:
-        # Lost calls have their own remedy, and would pass for a cliff.
-        if not window.saturated or window.samples < 2 or window.loss > _DRIFT:
+        # The end of a burst leaves permits unused, and lost calls would pass for a cliff.
+        in_use = window.saturated and window.served > window.limit * _IN_USE
+        if not in_use or window.samples < 2 or window.loss > _LOSS:
             return
         rung, variance = _rung(window.limit), window.goodput_error**2 + _DRIFT**2
         if near := self._points.get(rung) or self._points.get(rung - 1) or self._points.get(rung + 1):
@@ -92,7 +96,7 @@ class Curve:
         self._points[rung] = mean + (window.goodput - mean) / variance / weight, weight
 
     def fit(self, limit: int, limits: list[int]) -> Fit | None:
-        """`limits` are near the present `limit`. It takes a millisecond or two."""
+        """`limits` are near the present `limit`. It takes a millisecond or two, and revises the odds."""
         here = _rung(limit)
         rungs = [_rung(one) - here for one in limits]
         sums, odds = [0.0] * len(limits), dict.fromkeys(_SHAPES, 0.0)

@@ -9,8 +9,9 @@ import math
 from collections.abc import Sequence
 
 from tidegate.dependencies.aim import TARGET, Aim
-from tidegate.dependencies.baseline import NEAR, Baseline
+from tidegate.dependencies.baseline import DOUBLE, NEAR, Baseline
 from tidegate.dependencies.calls import Calls
+from tidegate.dependencies.drain import Drain
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.jam import Jam
 from tidegate.dependencies.probe import probe
@@ -20,7 +21,6 @@ from tidegate.dependencies.window import LONG, SLACK, Window
 
 INITIAL = 10
 """Gentle on a pool of two, and six doublings from a pool of 500."""
-_DOUBLE = math.log(2)
 _PROBE_DEPTH = 0.77
 """A probe runs at this share of the estimated capacity: under it even if the estimate is a quarter high."""
 _DEEPEST_CUT = 4
@@ -57,11 +57,12 @@ class AdaptiveLimit:
         self._replicas = Replicas()
         self._wanted = self._peak = self._usual = float(self.limit)
         self._base: Baseline | None = None
+        """For the jam's watch, which rests while there is none: at the start, and after each jam."""
         self._aim = Aim(self._gauge.curve)
         self._jam: Jam | None = None
         self._grew_from = 0.0
         self._false_alarm = False
-        self._stride = _DOUBLE
+        self._stride = DOUBLE
         self._hold_until = self._probe_at = self._trial_at = self._revise_at = self._saturated_at = -math.inf
         self._search = self._start()
         next(self._search)
@@ -83,6 +84,8 @@ class AdaptiveLimit:
 
     def hear(self, peers: list[dict[str, float]]) -> None:
         self._replicas.hear(peers)
+        if self._replicas:
+            self._aim.reset()  # Replicas run no trials, so nothing would lift a cap.
         self._usual += (self._wanted - self._usual) / 3
         if self._busy and (mean := self._replicas.mean_limit):
             pull = min(max(mean / self._wanted, 0.5), 2) ** _PULL
@@ -102,38 +105,39 @@ class AdaptiveLimit:
         return TARGET if self._replicas or self._false_alarm else 0
 
     def _watch_for_jam(self, calls: Calls) -> None:
-        """A jam ends whatever the search was doing."""
+        """A jam ends whatever the search was doing, unless that is to clear one."""
         base, usual = self._base, self._gauge.last
         if self._jam is None or self._jam.overdue <= 0:
-            self._jam = Jam(usual) if usual and usual.flowing else None
-        if base and base.proven and self._jam and self._jam.formed(calls):
-            self._search = self._clear(base, self._jam)
-            self._jam = self._gauge.last = None
+            self._jam = Jam(usual) if usual and usual.flowing and base and base.proven else None
+        if base and self._jam:
+            self._jam.add(calls)
+            if self._jam.is_certain(calls):
+                self._search, self._jam, self._base = self._clear(base, self._jam), None, None
 
     def _start(self) -> Ticks[None]:
         while (window := (yield from self._gauge.watch(_first_impression))).hopeless:
             yield from self._halve(window)
-        base = self._base = Baseline(window)
+        base = Baseline(window)
         yield from self._steer(base, window)
         yield from self._run(base, window)
 
     def _clear(self, base: Baseline, jam: Jam) -> Ticks[None]:
         """By Little's law, the dependency serves its rate times its unloaded latency at once."""
         gauge, before = self._gauge, self._wanted
-        self._grew_from, self._replicas.measured = 0, self._replicas.cut
-        if window := (yield from jam.drain(gauge, base)):
-            gauge.curve.forget()
-            self._aim.reset()
-            self._stride = _DOUBLE
-            if window.samples and base.over(window) < _DOUBLE:
-                self._move_to(max(jam.rate * base.seconds * math.exp(TARGET), gauge.limit))
-            elif window.samples and (window.rate < jam.rate / 2 or window.limit == 1) and not self._replicas:
+        self._grew_from = 0
+        self._replicas.finish()
+        if window := (yield from Drain(gauge, base, jam).run()):
+            rate = jam.rate
+            self._aim.begin_anew()
+            self._stride = DOUBLE
+            if window.samples and base.over(window) < DOUBLE:
+                self._move_to(max(rate * base.seconds * math.exp(TARGET), gauge.limit))
+            elif window.samples and (window.rate < rate / 2 or window.limit == 1) and not self._replicas:
                 # It is half idle and no quicker: slower, then, and not smaller.
                 base, self._probe_at = Baseline(window), gauge.now
-                self._move_to(min(jam.rate * base.seconds, before) * _PROBE_DEPTH)
+                self._move_to(min(rate * base.seconds, before) * _PROBE_DEPTH)
             else:
                 yield from self._probe(base, window, gauge.limit)
-        self._base = base
         yield from self._run(base, window or jam.usual)
 
     def _run(self, base: Baseline, window: Window) -> Ticks[None]:
@@ -148,18 +152,19 @@ class AdaptiveLimit:
             # After a stall the calls all end together. If most have not, they stand in a queue.
             stall = window.span < _BRIEF and window.served > window.used / 2 and not self._grew_from
             # A dependency that thrashes may be past saving after a second look.
-            if base.over(window) > _DOUBLE and stall and not self._aim.capped:
+            if base.over(window) > DOUBLE and stall and not self._aim.capped:
                 gauge.unsettle()
                 window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
-            if level := bool(self._grew_from and not self._replicas and base.confirm(before, window)):
+            if unmoved := bool(self._grew_from and not self._replicas and base.confirm(before, window)):
                 self._probe_at = max(self._probe_at, gauge.now + _PROBE_EVERY)
-            yield from self._steer(base, window, level=level)
+            self._base = base
+            yield from self._steer(base, window, unmoved=unmoved)
 
     def _decisive(self, base: Baseline, window: Window) -> bool:
         if self._called or base.lossy(window) or window.hopeless:
             return True
         # For a moment a quota's saved-up burst hides a step too far, and the next would be twice as long.
-        creeping = self._grew_from and self._stride < _DOUBLE and window.seconds < _BRIEF
+        creeping = self._grew_from and self._stride < DOUBLE and window.seconds < _BRIEF
         if creeping or (base.compare(window) < 0 and not window.ample):
             return False
         excess = (base.over(window) - self._aim.target) / window.error
@@ -167,8 +172,8 @@ class AdaptiveLimit:
             return excess > 2.5 or window.seconds > max(_REVISE_EVERY, 2 * window.span)
         return abs(excess) > 2.5 or window.error < 0.05 or window.seconds > max(LONG, 3 * window.span)
 
-    def _steer(self, base: Baseline, window: Window, *, level: bool = False) -> Ticks[None]:
-        """`level` says that latency did not follow the last step up."""
+    def _steer(self, base: Baseline, window: Window, *, unmoved: bool = False) -> Ticks[None]:
+        """`unmoved` says that latency did not follow the last step up."""
         now, over, target = self._gauge.now, base.over(window), self._aim.target
         grew_from, self._grew_from = self._grew_from, 0
         may_grow = window.limit < min(self._maximum, self._aim.cap) and now >= self._hold_until
@@ -184,20 +189,20 @@ class AdaptiveLimit:
                 self._probe_at, base.proven = now, False
             base.lower(window)
         elif not window.saturated:
-            if over > _DOUBLE and window.served < 1:
+            if over > DOUBLE and window.served < 1:
                 base.learn(window)  # One call at a time stands in no queue of ours.
-            elif over > _DOUBLE:
+            elif over > DOUBLE:
                 yield from self._probe(base, window, window.used * math.exp(target - over))
-        elif may_grow and over < (target if level else target / 2):
+        elif may_grow and over < (target if unmoved else target / 2):
             self._grew_from, self._wanted = self._wanted, self._bounded(self._wanted * math.exp(self._stride))
-            self._stride = min(2 * self._stride, _DOUBLE)
+            self._stride = min(2 * self._stride, DOUBLE)
         else:
             yield from self._keep(base, window, grew_from)
 
     def _keep(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
         """Near capacity: corrects the limit by half its error, or runs the experiment that is due."""
         now, aim = self._gauge.now, self._aim
-        room, capped = aim.target - base.over(window), window.limit >= aim.cap
+        room, at_cap = aim.target - base.over(window), window.limit >= aim.cap
         self._stride = min(self._stride, aim.target / 2)
         if base.proven and not self._replicas and now >= self._revise_at:
             self._revise(base, window)
@@ -207,20 +212,20 @@ class AdaptiveLimit:
         slid = fitting < _SLID * self._peak / math.exp(self._margin) and base.compare(window) > 0
         if slid or (now >= self._probe_at and window.mean > SLACK):
             yield from self._probe(base, window, fitting)
-        elif now >= self._trial_at and room > -NEAR and (room < NEAR or capped) and not self._replicas:
-            yield from self._try(base, window, capped=capped)
+        elif now >= self._trial_at and room > -NEAR and (room < NEAR or at_cap) and not self._replicas:
+            yield from self._try(base, window, at_cap=at_cap)
         else:
             self._wanted = self._bounded(math.sqrt(self._wanted * fitting))
 
-    def _try(self, base: Baseline, window: Window, *, capped: bool) -> Ticks[None]:
+    def _try(self, base: Baseline, window: Window, *, at_cap: bool) -> Ticks[None]:
         trial = Trial(self._gauge, base, window, self._maximum)
-        if (yield from trial.finds_room(capped=capped)):
+        if (yield from trial.finds_room(at_cap=at_cap)):
             self._aim.reset()
             self._stride = TARGET
             self._move_to(self._gauge.limit)
         else:
             self._revise(base, window, trial.seen)
-            self._wanted = self._bounded(self._aim.cap if capped and self._aim.capped else self._wanted)
+            self._wanted = self._bounded(self._aim.cap if at_cap and self._aim.capped else self._wanted)
         self._trial_at = self._gauge.now + trial.rest
 
     def _revise(self, base: Baseline, window: Window, tried: Sequence[Window] = ()) -> None:
@@ -265,8 +270,7 @@ class AdaptiveLimit:
             base.probed(windows[-1] if len(windows) > 1 else None, unloaded)
             if surprise:
                 self._trial_at = gauge.now
-                self._aim.reset()
-                gauge.curve.forget()
+                self._aim.begin_anew()
                 gauge.curve.add(unloaded)
             # The lowest limit that still had a queue says most about the capacity.
             queued = next((one for one in reversed(windows) if base.over(one) > TARGET), loaded)

@@ -90,6 +90,6 @@ def _measure(gauge: Gauge, replicas: Replicas, limit: int) -> Ticks[Window]:
         return precise or window.samples + window.lost > _PLENTY or window.hopeless
 
     window = yield from gauge.watch(enough, patience)
-    replicas.measured = replicas.cut
+    replicas.finish()
     yield from gauge.wait(_HEARTBEATS + 2 * window.seconds, lambda: replicas.all_have("measured"))
     return window

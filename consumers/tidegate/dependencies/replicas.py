@@ -45,6 +45,10 @@ class Replicas:
         """Joins the round that has begun, or begins one."""
         self.cut = self._called if self.calling else self.cut + 1
 
+    def finish(self) -> None:
+        """Lets the others go on from the present round."""
+        self.measured = self.cut
+
     def all_have(self, step: str) -> bool:
         return min(self._peers[step], default=self.cut) >= self.cut
 

@@ -3,13 +3,15 @@
 import math
 
 from tidegate.dependencies.aim import TARGET
-from tidegate.dependencies.baseline import Baseline
+from tidegate.dependencies.baseline import NO_QUEUE, Baseline
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.window import LONG, Window
 
 _EVERY = 5.0
 _COST = 0.01
-"""The share of goodput that trials may cost, as long as new capacity is still found in time."""
+"""The share of goodput that trials may cost."""
+_LONGEST_REST = 6
+"""In a trial's steps: about 10 s, or 20 calls' time, which is how soon new capacity is to be found."""
 _DOWN = 1.2
 _UP = 1.15
 _OVER_CAP = 1.08
@@ -36,27 +38,31 @@ class Trial:
         """Seconds until the next trial."""
         best = max(window.goodput for window in self.seen)
         lost = sum(window.seconds * (1 - math.exp(window.goodput - best)) for window in self.seen)
-        return max(_EVERY, sum(window.seconds for window in self.seen), min(lost / _COST, 6 * self._longest))
+        return max(
+            _EVERY,
+            sum(window.seconds for window in self.seen),
+            min(lost / _COST, _LONGEST_REST * self._longest),
+        )
 
-    def finds_room(self, *, capped: bool) -> Ticks[bool]:
+    def finds_room(self, *, at_cap: bool) -> Ticks[bool]:
         """Whether there is no queue after all: the capacity has grown, or the baseline was too low."""
         first, limit = self._usual, self._usual.limit
-        if not capped:
+        if not at_cap:
             first = yield from self._measure(max(min(round(limit / _DOWN), limit - 1), 1))
             if self._upset(first):
                 return False
-        step = _OVER_CAP if capped else _UP
+        step = _OVER_CAP if at_cap else _UP
         while True:
             limit = min(max(round(limit * step), limit + 1), self._maximum)
             higher = yield from self._measure(limit)
             followed = higher.score - first.score >= math.log(limit / first.limit) / 2
-            if (not self._idle(higher) if capped else followed) or not self._usable(higher):
+            if (not self._idle(higher) if at_cap else followed) or not self._usable(higher):
                 return False
             if self._shows_room(first, higher):
                 return True
             if limit >= min(self._maximum, 2 * self._usual.limit):
                 return False
-            step = min(step**1.6, _FAR)
+            step = min(step**1.6, _FAR)  # The third step up passes `_FAR`.
 
     def _shows_room(self, first: Window, higher: Window) -> bool:
         far = self._idle(higher) and higher.limit >= _FAR * self._usual.limit
@@ -65,7 +71,7 @@ class Trial:
 
     def _idle(self, window: Window) -> bool:
         return self._base.over(window) < min(
-            TARGET / 2, 0.05 + 2 * math.hypot(self._base.error, window.error)
+            TARGET / 2, NO_QUEUE + 2 * math.hypot(self._base.error, window.error)
         )
 
     def _usable(self, window: Window) -> bool:
@@ -84,7 +90,7 @@ class Trial:
             if not window.ample:
                 # A queue takes time to fill, so only too much of one can show this early.
                 return self._upset(window) and self._excess(window) > 0
-            if limit > self._usual.limit and self._base.over(window) + window.error < 0.05:
+            if limit > self._usual.limit and self._base.over(window) + window.error < NO_QUEUE:
                 return True  # No queue, so nothing to learn but that there is room.
             return self._upset(window) or window.goodput_error < _PRECISE or window.seconds > self._longest
 
