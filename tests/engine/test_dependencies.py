@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -182,3 +183,26 @@ def test_permits_survive_cancellation_at_any_phase(steps):
         assert app.governor().bulkheads["db"].in_flight == 0
 
     run_virtually(scenario())
+
+
+async def test_a_handler_with_two_dependencies_takes_turns_with_one_that_shares_the_full_one(app):
+    db, api = app.dependency("db", max_concurrency=10, adaptive=False), app.dependency("api")
+    random, handled = Random(0), []
+
+    async def query(source):
+        await asyncio.sleep(random.uniform(0.05, 0.15))
+        handled.append(source)
+
+    @app.handler("one", uses=db)
+    async def one(body: bytes):
+        await query("one")
+
+    @app.handler("two", uses=[db, api])
+    async def two(body: bytes):
+        await query("two")
+
+    async with Harness(app) as harness:
+        for source in ["one", "two"] * 600:
+            harness.put(source, b"x")
+        await harness.idle()
+    assert 250 < handled[:600].count("one") < 350

@@ -60,6 +60,7 @@ class Bulkhead:
         self.on_room: Callable[[], None] = lambda: None
         self._clock = clock
         self._paused_until = 0.0
+        self._contested = False
         self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
         self._arrivals = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
@@ -69,7 +70,9 @@ class Bulkhead:
         return not (behind or self._reserved(now, rank, route)) and self._open_now(now)
 
     def reserve(self, reservation: Reservation) -> None:
-        if (reservation.needs_others or self._waiters) and (
+        # Where one route reserves, all must: it would otherwise get every permit that comes free.
+        self._contested |= reservation.needs_others
+        if (self._contested or self._waiters) and (
             self.reservation is None or self.reservation.rank > reservation.rank
         ):
             self.reservation, self.guarded = reservation, True
@@ -142,7 +145,7 @@ class Bulkhead:
     def tick(self, now: float) -> Calls:
         """Adjust the limit, and hand over what was seen since the last tick."""
         calls, self.calls = self.calls, Calls()
-        calls.in_flight = self.in_flight
+        calls.in_flight, self._contested = self.in_flight, False
         if calls.latencies:
             mean = sum(calls.latencies) / len(calls.latencies)
             self.latency += (mean - self.latency) * (0.3 if self.latency else 1)
