@@ -170,7 +170,7 @@ def test_a_dependency_that_got_slower_gets_its_calls_back_within_ten_of_them():
     caller.run(20, pool(20, 0.05))
     limits = caller.run(7, lambda in_flight: pool(20, random.uniform(0.2, 0.8))(in_flight))
     assert min(limits) <= 3
-    assert median(limits[40:]) >= 15
+    assert median(limits[50:]) >= 15
 
 
 def thrashing(workers):

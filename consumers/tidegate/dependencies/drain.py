@@ -6,7 +6,7 @@ from tidegate.dependencies.baseline import DOUBLE, Baseline
 from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.jam import Jam
-from tidegate.dependencies.window import Window
+from tidegate.dependencies.window import BRIEF, Window
 
 _FEW = 4
 """Calls that tell a latency from one that is several times longer."""
@@ -43,7 +43,7 @@ class Drain:
             limit, running = max(math.floor(jam.rate * self._base.seconds), least), gauge.calls.in_flight
             if running <= limit or gauge.now >= self._deadline:
                 break
-            if gauge.now >= scout_at:
+            if gauge.now >= scout_at and not self._timed_out:
                 scout_at = gauge.now + _SCOUT_EVERY * max(jam.usual.turnover, TICK)
                 limit = max(running + 1 - math.floor(jam.rate * TICK), limit)
             gauge.set(min(limit, most))
@@ -60,16 +60,19 @@ class Drain:
         now, usual = self._gauge.now, self._jam.usual
         self._timed_out |= bool(calls.timeouts)
         self._second_quarter += TICK * (self._running / 2 < calls.in_flight < self._running * 3 / 4)
+        if self._timed_out:
+            # It falls silent now, while it works for callers who have left.
+            self._deadline = self._began + self._patience
         if not calls.latencies:
             return
         self._succeeded, self._first_end = self._succeeded + len(calls.latencies), min(self._first_end, now)
         if calls.in_flight > self._running / 8:
             quick = min(2 * usual.mean, now - self._began)
             self._passed += sum(latency < quick for latency in calls.latencies)
-        if self._succeeded > self._running / 4:
+        if self._succeeded > self._running / 4 and not self._timed_out:
             # A queue is served steadily to its end. Calls that outlast a silence stand in none.
             gap = (now - self._first_end) / self._succeeded
-            self._deadline = now + max(_SILENCE * gap, 2 * usual.turnover, 2 * TICK)
+            self._deadline = now + max(_SILENCE * gap, 2 * usual.turnover, BRIEF)
 
     @property
     def _resumed(self) -> bool:

@@ -1,12 +1,10 @@
 """Notices that calls have all but stopped ending. Latency shows that only when they do end, or time out."""
 
 from tidegate.dependencies.calls import TICK, Calls
-from tidegate.dependencies.window import Window
+from tidegate.dependencies.window import BRIEF, Window
 
 _SLOWER = 3
 """Times the usual latency. Doubling the limit costs 2, and smaller changes show soon enough in latency."""
-_LEAST_TICKS = 5
-"""Most pauses, such as a collection of garbage, are over sooner."""
 _IN_STEP = 0.7
 """Calls that all begin and end together make a third of themselves overdue. This is twice that."""
 _FEW = 4
@@ -39,4 +37,4 @@ class Jam:
     def is_certain(self, calls: Calls) -> bool:
         # Where calls are uneven, a few dear ones may hold every permit for a while.
         chance = _IN_STEP * calls.in_flight + _SLOWER * self.usual.uneven**2
-        return calls.saturated and self._ticks >= _LEAST_TICKS and self.overdue > chance
+        return calls.saturated and self._ticks * TICK >= BRIEF and self.overdue > chance

@@ -17,7 +17,7 @@ from tidegate.dependencies.jam import Jam
 from tidegate.dependencies.probe import probe
 from tidegate.dependencies.replicas import Replicas
 from tidegate.dependencies.trial import Trial
-from tidegate.dependencies.window import LONG, SLACK, Window
+from tidegate.dependencies.window import BRIEF, LONG, SLACK, Window
 
 INITIAL = 10
 """Gentle on a pool of two, and six doublings from a pool of 500."""
@@ -37,8 +37,6 @@ _HOLD = 2.0
 """Seconds without growth after lost calls, and while other replicas come back from a probe."""
 _CREEP = 0.03
 """The first step up after lost calls. Steps double, so five windows restore full speed."""
-_BRIEF = 0.5
-"""Seconds. A jump in latency that can be confirmed this quickly is, since it may be one stall."""
 _REVISE_EVERY = 1.0
 """Seconds between fits of the curve, which so take about 0.2% of a core."""
 _PULL = 0.1
@@ -115,11 +113,16 @@ class AdaptiveLimit:
                 self._search, self._jam, self._base = self._clear(base, self._jam), None, None
 
     def _start(self) -> Ticks[None]:
+        yield from self._run(*(yield from self._meet()))
+
+    def _meet(self) -> Ticks[tuple[Baseline, Window]]:
+        """Takes the next calls for the baseline, until a probe knows better."""
+        self._gauge.set(round(self._wanted))
         while (window := (yield from self._gauge.watch(_first_impression))).hopeless:
             yield from self._halve(window)
         base = Baseline(window)
         yield from self._steer(base, window)
-        yield from self._run(base, window)
+        return base, window
 
     def _clear(self, base: Baseline, jam: Jam) -> Ticks[None]:
         """By Little's law, the dependency serves its rate times its unloaded latency at once."""
@@ -134,8 +137,9 @@ class AdaptiveLimit:
                 self._move_to(max(rate * base.seconds * math.exp(TARGET), gauge.limit))
             elif window.samples and (window.rate < rate / 2 or window.limit == 1) and not self._replicas:
                 # It is half idle and no quicker: slower, then, and not smaller.
-                base, self._probe_at = Baseline(window), gauge.now
-                self._move_to(min(rate * base.seconds, before) * _PROBE_DEPTH)
+                self._move_to(min(rate * window.mean, before) * _PROBE_DEPTH)
+                self._probe_at = gauge.now
+                base, window = yield from self._meet()
             else:
                 yield from self._probe(base, window, gauge.limit)
         yield from self._run(base, window or jam.usual)
@@ -150,7 +154,7 @@ class AdaptiveLimit:
             gauge.set(round(self._wanted))
             window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             # After a stall the calls all end together. If most have not, they stand in a queue.
-            stall = window.span < _BRIEF and window.served > window.used / 2 and not self._grew_from
+            stall = window.span < BRIEF and window.served > window.used / 2 and not self._grew_from
             # A dependency that thrashes may be past saving after a second look.
             if base.over(window) > DOUBLE and stall and not self._aim.capped:
                 gauge.unsettle()
@@ -164,7 +168,7 @@ class AdaptiveLimit:
         if self._called or base.lossy(window) or window.hopeless:
             return True
         # For a moment a quota's saved-up burst hides a step too far, and the next would be twice as long.
-        creeping = self._grew_from and self._stride < DOUBLE and window.seconds < _BRIEF
+        creeping = self._grew_from and self._stride < DOUBLE and window.seconds < BRIEF
         if creeping or (base.compare(window) < 0 and not window.ample):
             return False
         excess = (base.over(window) - self._aim.target) / window.error
@@ -238,7 +242,7 @@ class AdaptiveLimit:
         self._stride = TARGET
         self._gauge.set(round(self._wanted))
         # Refusals come back at once, and would take the limit to 1 before a quota's next second.
-        yield from self._gauge.wait(_BRIEF)
+        yield from self._gauge.wait(BRIEF)
 
     def _back_off(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
         """Falls back to as many calls as the dependency did serve at once."""

@@ -21,6 +21,8 @@ _LONGEST_TAIL = 8
 """In mean latencies. One call in ten costing 20 times more needs 5; a lone hung call must not count."""
 LONG = 1.5
 """Seconds. A longer look at calls that are few or uneven costs more goodput than its precision is worth."""
+BRIEF = 0.5
+"""Seconds. Most stalls, such as a collection of garbage, are over sooner."""
 _MANY = 100
 _DOUBT = 0.5
 """Variance of an imagined extra call, so that a few calls that happen to agree prove little."""
