@@ -13,21 +13,26 @@ _FEW = 4
 class Jam:
     """Counts the calls that are overdue: those that would have ended even at a third of the usual pace."""
 
-    def __init__(self, usual: Window) -> None:
+    def __init__(self, usual: Window, now: float) -> None:
         self.usual = usual
-        self.overdue = 0.0
+        self._began = now
+        self._overdue = 0.0
         self._ticks = self._succeeded = self._quick = 0
 
     def add(self, calls: Calls) -> None:
         self._ticks += 1
         self._succeeded += len(calls.latencies)
-        self.overdue += calls.in_flight * TICK / self.usual.turnover / _SLOWER - calls.ended
-        if self.overdue > 0:
+        self._overdue += calls.in_flight * TICK / self.usual.turnover / _SLOWER - calls.ended
+        if self._overdue > 0:
             quick = min(2 * self.usual.mean, (self._ticks - 1) * TICK)
             self._quick += sum(latency < quick for latency in calls.latencies)
         # New calls that pass the old ones stand in no queue: some calls hang, and a cut would not help.
         if self._quick >= max(_FEW, self._succeeded / 2) or not calls.in_flight:
-            self.overdue = 0
+            self._overdue = 0
+
+    def is_over(self, latest: Window | None) -> bool:
+        """Whether nothing is overdue, or a whole window has shown the new pace in its latency."""
+        return self._overdue <= 0 or bool(latest and latest.opened >= self._began and latest.flowing)
 
     @property
     def rate(self) -> float:
@@ -37,4 +42,4 @@ class Jam:
     def is_certain(self, calls: Calls) -> bool:
         # Where calls are uneven, a few dear ones may hold every permit for a while.
         chance = _IN_STEP * calls.in_flight + _SLOWER * self.usual.uneven**2
-        return calls.saturated and self._ticks * TICK >= BRIEF and self.overdue > chance
+        return calls.saturated and self._ticks * TICK >= BRIEF and self._overdue > chance

@@ -105,8 +105,10 @@ class AdaptiveLimit:
     def _watch_for_jam(self, calls: Calls) -> None:
         """A jam ends whatever the search was doing, unless that is to clear one."""
         base, usual = self._base, self._gauge.last
-        if self._jam is None or self._jam.overdue <= 0:
-            self._jam = Jam(usual) if usual and usual.flowing and base and base.proven else None
+        if self._jam is None or self._jam.is_over(usual):
+            self._jam = (
+                Jam(usual, self._gauge.now) if usual and usual.flowing and base and base.proven else None
+            )
         if base and self._jam:
             self._jam.add(calls)
             if self._jam.is_certain(calls):
