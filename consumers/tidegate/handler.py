@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from typing import Any, get_args, get_origin, get_type_hints
 
 from tidegate.context import Context
-from tidegate.decoding import Decoder, attribute_path, decoding, is_async, literal_values, members
+from tidegate.decoding import (
+    Decoder,
+    attribute_path,
+    decoding,
+    is_async,
+    is_model,
+    json_path,
+    literal_values,
+    members,
+)
 from tidegate.dependencies.dependency import Dependency
 from tidegate.errors import ConfigError
 from tidegate.retry import Retry
@@ -49,6 +58,8 @@ class Handler:
             raise ConfigError("batch_wait= needs batch_size=")
         self.decode = decoding(self.item, self.decoder)
         self.decodes_later = is_async(self.decoder)
+        self.selects_decoded = self.decoder is not None or (self.route_by is None and is_model(self.item))
+        """Whether selectors see the value that the handler gets. If not, they see the JSON."""
         for selection in (self.tenant, self.order_by, self.cost, self.deadline):
             attribute_path(self.item, selection.path if selection else ())
         if self.when and not self.route_by:
@@ -60,6 +71,13 @@ class Handler:
 
     def reads(self, source: str) -> bool:
         return source in self.names or any(pattern.fullmatch(source) for pattern in self.patterns)
+
+    def fitted(self, selection: Selection, *, decoded: bool) -> Selection:
+        """The selection as this handler's model spells it: in the decoded value, or else in the JSON."""
+        if not selection.path:
+            return selection
+        spelling = attribute_path if decoded else json_path
+        return Selection("body", ".".join(spelling(self.item, selection.path)))
 
 
 def _read_signature(function: Callable[..., Any], has_decoder: bool) -> tuple[Any, str | None]:

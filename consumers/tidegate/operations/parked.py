@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Literal, TypedDict
 
 from tidegate.broker import Parked, Parking
-from tidegate.decoding import any_json, attribute_path, is_model, json_path
+from tidegate.decoding import any_json
 from tidegate.errors import ConfigError
 from tidegate.handler import Handler
 from tidegate.history import NO_HISTORY, History
@@ -16,7 +16,7 @@ from tidegate.operations import naming
 from tidegate.operations.times import MomentLike, moment
 from tidegate.reasons import PARKED, Reason
 from tidegate.schema import suggestion
-from tidegate.selectors import Selection, as_name, as_text, name_reader
+from tidegate.selectors import as_name, as_text, name_reader
 
 GroupBy = Literal["reason", "error", "tenant"]
 OTHER = "(other)"
@@ -61,10 +61,10 @@ class Chooser:
             raise ConfigError("limit: expected 1 or more")
         self.tenant = naming.tenant_of(handlers[0], filters.get("tenant"))
         self._tenant = as_name(self.tenant)
-        path = handlers[0].tenant.path if handlers[0].tenant else ()
+        tenant = handlers[0].tenant
         # Each handler's model may have its own alias for the field.
-        paths = dict.fromkeys([*(json_path(handler.item, path) for handler in handlers), path])
-        self._spellings = [name_reader(Selection("body", ".".join(each))) for each in paths if each]
+        spellings = [*(one.fitted(tenant, decoded=False) for one in handlers), tenant] if tenant else []
+        self._spellings = [name_reader(each) for each in dict.fromkeys(spellings)]
         self._tests = _tests(filters, now)
 
     async def choose(self, parking: Parking) -> AsyncIterator[Parked]:
@@ -97,17 +97,13 @@ class Chooser:
         """Many are parked because their bodies are invalid, so the bare JSON serves if decoding fails."""
         handler, selection = self._handlers[0], self._handlers[0].tenant
         assert selection is not None
-        if selection.path and (
-            handler.decoder is not None or (handler.route_by is None and is_model(handler.item))
-        ):
+        if selection.path and handler.selects_decoded:
             with suppress(Exception):
                 body: Any | Awaitable[Any] = handler.decode(message)
-                fitted = Selection("body", ".".join(attribute_path(handler.item, selection.path)))
+                fitted = handler.fitted(selection, decoded=True)
                 return name_reader(fitted)(message, await body if inspect.isawaitable(body) else body)
         with suppress(Exception):
-            if not selection.path:
-                return name_reader(selection)(message, None)
-            body = any_json(message.body or b"")
+            body = any_json(message.body or b"") if selection.path else None
             names = (read(message, body) for read in self._spellings)
             return next((name for name in names if name is not None), None)
         return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any
 
-from tidegate.decoding import any_json, attribute_path, is_model, json_path
+from tidegate.decoding import any_json
 from tidegate.handler import BROKER_ORDER
 from tidegate.history import NO_HISTORY
 from tidegate.message import Message
@@ -32,8 +32,7 @@ class Labels:
         self._routes = {value: route for route in routes for value in route.handler.routes}
         self._fallback = next((route for route in routes if not route.handler.routes), None)
 
-        # With a model or a decoder, selectors see the value that the handler gets. Else they see the JSON.
-        self._decoded = handler.decoder is not None or (handler.route_by is None and is_model(handler.item))
+        self._decoded = handler.selects_decoded
         self._parse: Callable[[Message], Any] = handler.decode if self._decoded else _json
         naming = [handler.tenant, order_by, handler.route_by]
         screening = [option for route in routes for option in (route.handler.cost, route.handler.deadline)]
@@ -96,10 +95,7 @@ class Labels:
         return self._fallback
 
     def _fitted(self, selection: Selection, route: Route) -> Selection:
-        if not selection.path:
-            return selection
-        spelling = attribute_path if self._decoded else json_path
-        return Selection("body", ".".join(spelling(route.handler.item, selection.path)))
+        return route.handler.fitted(selection, decoded=self._decoded)
 
 
 def _jobs(messages: list[Message], labels: list[_Label], holding: Holding, now: float) -> list[Job]:
