@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import math
 import threading
 import time
 import weakref
@@ -294,3 +295,72 @@ async def test_a_body_is_let_go_without_a_collection(app, fails):
             await until(lambda: seen[0]() is None, 5)
         finally:
             gc.enable()
+
+
+class Queued:
+    """Keeps the threads from taking calls, as a busy CPU would, until the test serves them."""
+
+    def __init__(self, harness, monkeypatch):
+        self.threads = harness.engine.workers.threads
+        self.calls = self.threads._calls
+        self._patch = monkeypatch
+        monkeypatch.setattr(self.threads, "submit", self.calls.append)
+
+    async def serve(self):
+        self._patch.undo()
+        for _ in range(len(self.calls)):
+            await asyncio.to_thread(self.threads._serve_one)
+
+
+with_or_without_a_task = pytest.mark.parametrize("running", [bare, Harness])
+
+
+@pytest.mark.looptime
+@with_or_without_a_task
+async def test_a_call_that_waits_for_a_thread_does_not_start_while_the_lease_is_out(
+    app, running, monkeypatch
+):
+    order = Order()
+
+    @app.handler("in", timeout="5s")
+    def handle(number: int):
+        with order.running(number % 3, number):
+            pass
+
+    async with running(app) as harness:
+        queued, (route,) = Queued(harness, monkeypatch), harness.engine.routes
+        fill(harness, 9, keys=3)
+        await until(lambda: len(queued.calls) == 3, 1)
+        route.holding.assignment.lease = -math.inf
+        await queued.serve()
+        await harness.advance("20s")
+        assert not order.finished
+        route.holding.assignment.lease = math.inf
+        await drained(harness)
+        assert (harness.deferred, route.unfinished, route.own.in_flight) == ([], 0, 0)
+    order.check(9)
+
+
+@pytest.mark.looptime
+@with_or_without_a_task
+@pytest.mark.parametrize("within", [0, 30])
+async def test_a_call_that_waits_for_a_thread_is_given_back_after_an_eviction(
+    app, running, within, monkeypatch
+):
+    started = []
+
+    @app.handler("in")
+    def handle(number: int):
+        started.append(number)
+
+    async with running(app) as harness:
+        queued, engine = Queued(harness, monkeypatch), harness.engine
+        fill(harness, 3)
+        await until(lambda: len(queued.calls) == 3, 1)
+        engine.routes[0].holding.assignment.lease = -math.inf
+        revoking = asyncio.create_task(engine.intakes["in"].revoke(within))
+        await harness.advance("1s")
+        await queued.serve()
+        await until(lambda: revoking.done() and not engine.workers.jobs(), 1)
+        assert (started, harness.deferred, engine.routes[0].own.in_flight) == ([], [], 0)
+    assert harness.pending("in") == 3

@@ -12,9 +12,9 @@ from tidegate.errors import ConfigError
 from tidegate.handler import Handler
 from tidegate.message import Message
 from tidegate.outcomes import Invalid
+from tidegate.runtime.runner import Runner
 from tidegate.runtime.settlement import Settlement
-from tidegate.runtime.threads import Threads
-from tidegate.runtime.worker import Worker
+from tidegate.runtime.threads import NOT_STARTED, Threads
 from tidegate.scheduling.batches import Batch
 from tidegate.scheduling.job import UNDECODED, Job
 from tidegate.scheduling.route import Bind
@@ -112,20 +112,25 @@ def _invoker(handler: Handler, threads: Threads, *, wrapped: bool) -> _Invoke:
     def call(body: Any, job: Job) -> Any:
         return function(body, **{name: Context(job)}) if name else function(body)
 
-    async def call_plain(body: Any, job: Job) -> None:
-        worker = RUNNER.get()
-        assert isinstance(worker, Worker)
-        running, worker.in_thread = threads.run(partial(call, job=job), body), True
+    async def in_thread(runner: Runner, body: Any, job: Job) -> Any:
+        running = threads.run(partial(call, job=job), body, job.holding.assignment)
+        runner.in_thread = True
         try:
-            result = await (asyncio.shield(running) if wrapped else running)
+            return await (asyncio.shield(running) if wrapped else running)
         except asyncio.CancelledError:
             # A middleware's timeout cannot stop the thread either, so it too must keep the key.
             if not job.holding.ending:
                 await asyncio.wait([running])
             raise
         finally:
-            worker.in_thread = False
+            runner.in_thread = False
             del running
+
+    async def call_plain(body: Any, job: Job) -> None:
+        runner = RUNNER.get()
+        assert isinstance(runner, Runner)
+        while (result := await in_thread(runner, body, job)) is NOT_STARTED:
+            await runner.wait_for_lease(job)
         # A lambda or a wrapper may only have made the coroutine that does the work.
         if result is not None and inspect.isawaitable(result):
             await result

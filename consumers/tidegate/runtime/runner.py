@@ -101,6 +101,18 @@ class Runner:
         if not self.in_thread:
             self._cancel()
 
+    async def wait_for_lease(self, job: Job) -> None:
+        """Begin the job's time anew once it may start. It is given back if its assignment ends first."""
+        holding = job.holding
+        self.deadline = math.inf
+        while not holding.ending and holding.clock.now() > holding.assignment.lease:  # noqa: ASYNC110
+            await asyncio.sleep(SLICE * 10)
+        if holding.ending:
+            self.revoked = self.spoiled = True
+            raise asyncio.CancelledError
+        self.started = holding.clock.now()
+        self.deadline = self.started + job.route.timeout
+
     def blame(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
         # A batch's error says nothing yet, because one bad item fails them all.
         if len(job.members) == 1 or isinstance(error, Overloaded | TimeoutError):

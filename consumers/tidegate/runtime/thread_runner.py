@@ -3,12 +3,11 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from tidegate.dependencies.dependency import RUNNER
 from tidegate.runtime.runner import Runner
-from tidegate.runtime.threads import Call
+from tidegate.runtime.threads import NOT_STARTED, Call
 from tidegate.scheduling.job import Job
 
 if TYPE_CHECKING:
@@ -35,11 +34,11 @@ class ThreadRunner(Runner):
         except BaseException as error:
             self._ended(None, error, 0.0)
         else:
-            call.context = context
+            call.context, call.assignment = context, job.holding.assignment
             self._pool.threads.submit(call)
 
     def close(self) -> None:
-        if self.in_thread:
+        if self.task is None:
             self._ended(None, asyncio.CancelledError(), 0.0)
         else:
             self._cancel()
@@ -59,10 +58,10 @@ class ThreadRunner(Runner):
         if error is not None:
             self._failed(job, error, self.started + took)
             pool.rechecked = None
-        elif result is not None and inspect.isawaitable(result):
+        elif result is not None and (result is NOT_STARTED or inspect.isawaitable(result)):
             # A lambda or a wrapper may only have made the coroutine that does the work.
             self.in_thread, self.spoiled = False, True
-            self.task = pool.loop.create_task(self._await(result), context=self._context)
+            self.task = pool.loop.create_task(self._await(job, result), context=self._context)
             return
         else:
             route = job.route
@@ -83,9 +82,12 @@ class ThreadRunner(Runner):
                 self.job = None
         pool.take_back(self)
 
-    async def _await(self, result: Awaitable[Any]) -> None:
+    async def _await(self, job: Job, result: Any) -> None:
         now = self._pool.clock.now
         try:
+            if result is NOT_STARTED:
+                await self.wait_for_lease(job)
+                result = job.route.call(job)
             await result
         except GeneratorExit:
             raise

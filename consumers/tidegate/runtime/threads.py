@@ -14,9 +14,12 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from tidegate.broker import Assignment
 from tidegate.clock import running_clock
 
 _IDLE_EXIT = 30.0
+NOT_STARTED = object()
+"""The result of a call whose lease ran out while it waited for a thread."""
 
 
 class Call:
@@ -25,10 +28,11 @@ class Call:
     It is one small object, because each that the thread touches has to move between two cores' caches.
     """
 
-    __slots__ = ("argument", "context", "done", "error", "function", "result", "took")
+    __slots__ = ("argument", "assignment", "context", "done", "error", "function", "result", "took")
 
     function: Callable[[Any], Any]
     argument: Any
+    assignment: Assignment
     context: contextvars.Context
     result: Any
     error: BaseException | None
@@ -64,10 +68,13 @@ class Threads:
         elif not self._summoned:
             self._summon()
 
-    def run(self, function: Callable[[Any], Any], argument: Any) -> asyncio.Future[Any]:
+    def run(
+        self, function: Callable[[Any], Any], argument: Any, assignment: Assignment
+    ) -> asyncio.Future[Any]:
         future = self._loop.create_future()
         call = Call(partial(_resolve, future))
         call.function, call.argument, call.context = function, argument, contextvars.copy_context()
+        call.assignment = assignment
         self.submit(call)
         return future
 
@@ -112,7 +119,10 @@ class Threads:
         now = self._now
         began = now()
         try:
-            call.result = call.context.run(call.function, call.argument)
+            if began > call.assignment.lease:
+                call.result = NOT_STARTED
+            else:
+                call.result = call.context.run(call.function, call.argument)
         except StopIteration:
             call.error = RuntimeError("the handler raised StopIteration")
         except BaseException as error:
@@ -150,7 +160,7 @@ class Threads:
                 call = results.popleft()
                 result, error = call.result, call.error
                 call.argument = call.result = call.error = None
-                del call.function, call.context
+                del call.function, call.context, call.assignment
                 call.done(result, error, call.took)
         except BaseException:
             self._loop.call_soon(self._report)

@@ -96,14 +96,7 @@ class Worker(Runner):
             return await route.call(job)
         self.started = self.deadline = math.inf
         async with self._pool.suspects.watching(job, self._pool.settlements[route].survived):
-            holding = job.holding
-            while not holding.ending and holding.clock.now() > holding.assignment.lease:  # noqa: ASYNC110
-                await asyncio.sleep(SLICE * 10)
-            if holding.ending:
-                self.revoked = self.spoiled = True
-                raise asyncio.CancelledError
-            self.started = holding.clock.now()
-            self.deadline = self.started + route.timeout
+            await self.wait_for_lease(job)
             await route.call(job)
             self.deadline = math.inf
         return None
