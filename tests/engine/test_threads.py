@@ -364,3 +364,21 @@ async def test_a_call_that_waits_for_a_thread_is_given_back_after_an_eviction(
         await until(lambda: revoking.done() and not engine.workers.jobs(), 1)
         assert (started, harness.deferred, engine.routes[0].own.in_flight) == ([], [], 0)
     assert harness.pending("in") == 3
+
+
+@pytest.mark.looptime
+async def test_the_wait_for_a_thread_is_latency_to_the_limit_and_no_cost_to_the_tenant(app, monkeypatch):
+    latencies = []
+
+    @app.handler("in", timeout="1m")
+    def handle(body: bytes): ...
+
+    async with bare(app) as harness:
+        queued, (route,) = Queued(harness, monkeypatch), harness.engine.routes
+        route.own.succeeded = lambda starts, times: latencies.extend(times)
+        fill(harness, 1)
+        await harness.advance("10s")
+        (job,) = harness.engine.workers.jobs()
+        await queued.serve()
+        await until(lambda: latencies, 5)
+        assert latencies[0] > 9 > job.queue.cost

@@ -6,7 +6,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from tidegate.dependencies.dependency import RUNNER
-from tidegate.runtime.runner import Runner
+from tidegate.runtime.runner import SLICE, Runner
 from tidegate.runtime.threads import NOT_STARTED, Call
 from tidegate.scheduling.job import Job
 
@@ -49,7 +49,7 @@ class ThreadRunner(Runner):
         self._pool.loop.call_soon(self.task.cancel)
 
     def _ended(self, result: Any, error: BaseException | None, took: float) -> None:
-        """`took` leaves out the waits for a thread and for the loop, which say nothing of the handler."""
+        """`took` leaves out the waits for a thread and for the loop, which are not the tenant's doing."""
         job, pool = self.job, self._pool
         if job is None:
             return
@@ -61,11 +61,15 @@ class ThreadRunner(Runner):
         elif result is not None and (result is NOT_STARTED or inspect.isawaitable(result)):
             # A lambda or a wrapper may only have made the coroutine that does the work.
             self.in_thread, self.spoiled = False, True
+            self._call.began = self.started  # The task times all of it.
             self.task = pool.loop.create_task(self._await(job, result), context=self._context)
             return
         else:
-            route = job.route
-            route.succeeded(job, self.started, self.started + took)
+            route, started = job.route, self.started
+            # Handlers that hold the GIL queue for a thread, and the limit must see that or it would only
+            # lengthen the queue. A wait of one slice is the price of handing over in bulk.
+            queued = self._call.began - started - SLICE
+            route.succeeded(job, started, started + took + queued if queued > 0 else started + took)
             now = pool.clock.now()
             if self.spoiled or self._run is not None or now > pool.slice_ends:
                 self._release(job, took)

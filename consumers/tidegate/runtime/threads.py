@@ -28,7 +28,7 @@ class Call:
     It is one small object, because each that the thread touches has to move between two cores' caches.
     """
 
-    __slots__ = ("argument", "assignment", "context", "done", "error", "function", "result", "took")
+    __slots__ = ("argument", "assignment", "began", "context", "done", "error", "function", "result", "took")
 
     function: Callable[[Any], Any]
     argument: Any
@@ -36,6 +36,7 @@ class Call:
     context: contextvars.Context
     result: Any
     error: BaseException | None
+    began: float
     took: float
 
     def __init__(self, done: Callable[[Any, BaseException | None, float], None]) -> None:
@@ -117,7 +118,7 @@ class Threads:
         if not self._summoned and self._calls and not self._virtual:
             self._summon()
         now = self._now
-        began = now()
+        call.began = began = now()
         try:
             if began > call.assignment.lease:
                 call.result = NOT_STARTED
