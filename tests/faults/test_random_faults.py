@@ -13,7 +13,8 @@ pytestmark = pytest.mark.timeout(600)
 async def test_the_guarantees_hold_through_faults_of_the_broker(stage):
     await stage.open(**PLAN)
     await faults.declare_lanes(stage)
-    await stage.start()
+    # A quorum queue that the worker declared in the half second before a crash would come back unusable.
+    await stage.running_for(await stage.start(), 1.5)
     await storm(stage, Random(1), faults.on_broker(stage), wave=1000)
 
 
