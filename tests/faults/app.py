@@ -85,7 +85,7 @@ app.handler(
     order_by="key" if plan["ordered"] else None,
     tenant="header:tenant" if plan["tenants"] else None,
     retry=Retry(wait=wait_fixed(plan["retry_wait"]), stop=stop_after_attempt(plan["attempts"])),
-)(handle_in_thread if plan["threaded"] else handle)
+)(handle_in_thread if os.environ["FAULTS_THREADED"] else handle)
 
 app.signal("pause", lambda: float(is_on("pause")), every=0.05, critical=0.5, stable_for=0.05)
 

@@ -31,7 +31,8 @@ SESSION = 6
 class Plan:
     ordered: bool = True
     tenants: bool = False
-    threaded: bool = False
+    threaded_every: int = 0
+    """Every so many workers, beginning with the first, one has a plain `def` for its handler."""
     attempts: int = 3
     retry_wait: float = 1.0
     partitions: int = 4
@@ -135,7 +136,8 @@ class Stage:
         query = "&".join(f"{name}={value}" for name, value in options.items())
         url = f"{url or (proxy or self.rig).url}?{query}"
         log = self.folder / f"worker-{len(self.workers)}.log"
-        self.workers.append(worker := Worker(log, module or self.plan.module, url, proxy))
+        threaded = bool(self.plan.threaded_every) and len(self.workers) % self.plan.threaded_every == 0
+        self.workers.append(worker := Worker(log, module or self.plan.module, url, proxy, threaded=threaded))
         if wait:
             await self.until(lambda: "Running" in worker.output() or worker.exit_code, "a worker to start")
         return worker

@@ -13,6 +13,7 @@ _FLOOD_EVERY = 10
 PLAN = {
     "tenants": True,
     "evicting": True,
+    "threaded_every": 2,
     "attempts": 6,
     "dependency": {"max_concurrency": 64, "adaptive": False},
 }

@@ -79,7 +79,7 @@ async def test_a_worker_that_thaws_after_its_eviction_starts_nothing_that_it_hel
 
 @scenario(*BOTH)
 async def test_a_plain_function_that_blocks_for_three_sessions_does_no_harm(stage):
-    await stage.open(threaded=True, evicting=True)
+    await stage.open(threaded_every=1, evicting=True)
     worker = await stage.start()
     blocking, *_ = await stage.send([Script("blocks", act="block", wait=3 * SESSION), Script("blocks")])
     await stage.started(blocking)

@@ -12,13 +12,14 @@ _ROOT = Path(__file__).parents[2]
 
 
 class Worker(Daemon):
-    def __init__(self, log, module, url, proxy):
+    def __init__(self, log, module, url, proxy, *, threaded):
         self.proxy = proxy
         self.ending = False
         """Whether its end was asked for."""
         env = {name: value for name, value in os.environ.items() if not name.startswith("TIDEGATE_")}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), env.get("PYTHONPATH")]))
         env["TIDEGATE_BROKER"] = url
+        env["FAULTS_THREADED"] = "1" if threaded else ""
         super().__init__("A worker", [sys.executable, "-m", "tidegate", "run", module], log, env)
         self._closed = False
 
