@@ -182,6 +182,8 @@ class AdaptiveLimit:
         """`unmoved` says that latency did not follow the last step up."""
         now, over, target = self._gauge.now, base.over(window), self._aim.target
         grew_from, self._grew_from = self._grew_from, 0
+        # A first impression is of the calls that end first, so it errs low.
+        doubt = target if unmoved else base.error if grew_from and not base.proven else 0
         may_grow = window.limit < min(self._maximum, self._aim.cap) and now >= self._hold_until
         if window.hopeless and not grew_from:
             yield from self._halve(window)
@@ -199,7 +201,7 @@ class AdaptiveLimit:
                 base.learn(window)  # One call at a time stands in no queue of ours.
             elif over > DOUBLE:
                 yield from self._probe(base, window, window.used * math.exp(target - over))
-        elif may_grow and over < (target if unmoved else target / 2):
+        elif may_grow and over < min(target / 2 + doubt, target):
             self._grew_from, self._wanted = self._wanted, self._bounded(self._wanted * math.exp(self._stride))
             self._stride = min(2 * self._stride, DOUBLE)
         else:

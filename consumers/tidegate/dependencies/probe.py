@@ -55,11 +55,9 @@ def _is_unloaded(base: Baseline, windows: list[Window], *, alone: bool) -> bool:
     if base.proven and below.score > base.score - max(_IDLED / 2, (1.5 if alone else 3) * below.error):
         return True
     # While calls queue, latency falls as fast as the limit. The loaded calls may be few, so they count less.
-    # If it rose instead, they were a lucky few.
+    # If it rose from a few calls instead, those were lucky.
     doubt = _IDLED * (1 if len(windows) > 2 else 2)
-    return (
-        fewer and (len(windows) > 2 or fall > -_IDLED) and fall < math.log(above.used / below.limit) - doubt
-    )
+    return fewer and (above.ample or fall > -_IDLED) and fall < math.log(above.used / below.limit) - doubt
 
 
 def _agree(above: Window, below: Window) -> bool:
