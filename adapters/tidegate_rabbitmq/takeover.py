@@ -6,7 +6,8 @@ delivered at least as often as a later one: sorting all the returned ones by tha
 
 An owner that took them all and then died gives them back in the order in which it got them, so only those
 that had been returned to it need sorting. The counts of the rest may mislead: a node that returns is
-charged for some again.
+charged for some again. The front queue is sorted whole all the same: the channels of a dying owner close one
+by one, so its `tether` may take the first message that comes back, and return it last.
 
 Whatever is taken counts as returned the next time. So an owner notes what it gives back, and one that finds
 just that takes no more.
@@ -126,7 +127,8 @@ def _collecting(epoch: Epoch, feed: Feed, kind: Kind) -> Iterator[list[RabbitMes
     yield taken
     feed.on_arrival = arrived
     if kind == "quorum":
-        again = itertools.takewhile(lambda message: message.deliveries > 1 or not epoch.follows_whole, taken)
+        in_order = epoch.follows_whole and feed.queue != epoch.topology.front.name
+        again = itertools.takewhile(lambda message: message.deliveries > 1 or not in_order, taken)
         rotated = sorted(again, key=lambda message: -message.deliveries)
         taken[: len(rotated)] = rotated
 
