@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
 
@@ -13,7 +14,10 @@ log = logging.getLogger("tidegate.rabbitmq")
 
 # Short enough to be back at full speed within seconds of the broker, and spread so that a fleet does not
 # arrive at once.
-_BACK_OFF = wait_random_exponential(multiplier=0.1, max=2)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+_BACK_OFF = wait_random_exponential(multiplier=_FIRST_PAUSE, max=_LONGEST_PAUSE)
+# A broker with a damaged queue accepts each connection, and ends it as soon as that queue is used.
+_SHORT_LIFE = 1.0
 
 
 class Connector:
@@ -40,8 +44,15 @@ class Connector:
         await self.link.close()
 
     async def _reconnect(self, options: Options) -> None:
+        now, pause = asyncio.get_running_loop().time, 0.0
         while True:
+            opened = now()
             log.warning("%s. Reconnecting", await asyncio.shield(self.link.lost))
+            if now() - opened < _SHORT_LIFE:
+                await asyncio.sleep(random.uniform(0, pause))
+                pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)
+            else:
+                pause = 0.0
             self.link = await self._open(options)
             log.info("Connected to RabbitMQ at %s again", options.address)
             await self._notify()
