@@ -47,7 +47,7 @@ class Baseline:
         if window.lost < 3:
             return False
         usual = self.loss + _HARMLESS_LOSS
-        return window.loss > usual + _NOISE * math.sqrt(usual / (window.lost + window.succeeded))
+        return window.loss > usual + _NOISE * math.sqrt(usual / window.ended)
 
     def probed(self, above: Window | None, unloaded: Window) -> None:
         """Takes in a probe's last calls, and those at the limit before if they were no slower."""

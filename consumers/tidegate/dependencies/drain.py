@@ -67,8 +67,7 @@ class Drain:
             return
         self._succeeded, self._first_end = self._succeeded + len(calls.latencies), min(self._first_end, now)
         if calls.in_flight > self._running / 8:
-            quick = min(2 * usual.mean, now - self._began)
-            self._passed += sum(latency < quick for latency in calls.latencies)
+            self._passed += self._jam.passing(calls, now - self._began)
         if self._succeeded > self._running / 4 and not self._timed_out:
             # A queue is served steadily to its end. Calls that outlast a silence stand in none.
             gap = (now - self._first_end) / self._succeeded

@@ -17,18 +17,22 @@ class Jam:
         self.usual = usual
         self._began = now
         self._overdue = 0.0
-        self._ticks = self._succeeded = self._quick = 0
+        self._ticks = self._succeeded = self._passed = 0
 
     def add(self, calls: Calls) -> None:
         self._ticks += 1
         self._succeeded += len(calls.latencies)
         self._overdue += calls.in_flight * TICK / self.usual.turnover / _SLOWER - calls.ended
         if self._overdue > 0:
-            quick = min(2 * self.usual.mean, (self._ticks - 1) * TICK)
-            self._quick += sum(latency < quick for latency in calls.latencies)
+            self._passed += self.passing(calls, (self._ticks - 1) * TICK)
         # New calls that pass the old ones stand in no queue: some calls hang, and a cut would not help.
-        if self._quick >= max(_FEW, self._succeeded / 2) or not calls.in_flight:
+        if self._passed >= max(_FEW, self._succeeded / 2) or not calls.in_flight:
             self._overdue = 0
+
+    def passing(self, calls: Calls, seconds: float) -> int:
+        """How many of these began within the last `seconds`, and succeeded at about the usual speed."""
+        quick = min(2 * self.usual.mean, seconds)
+        return sum(latency < quick for latency in calls.latencies)
 
     def is_over(self, latest: Window | None) -> bool:
         """Whether nothing is overdue, or a whole window has shown the new pace in its latency."""

@@ -141,7 +141,7 @@ class Window:
     @property
     def loss(self) -> float:
         """The share of calls that timed out, were pushed back or failed."""
-        return self.lost / (self.lost + self.succeeded) if self.lost else 0.0
+        return self.lost / self.ended if self.lost else 0.0
 
     @property
     def rate(self) -> float:

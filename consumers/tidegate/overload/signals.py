@@ -50,7 +50,7 @@ class DependencySignals:
     def measure(self, calls: Calls, now: float) -> dict[str, float]:
         """New readings, about twice a second while calls end."""
         succeeded, timeouts, push_backs = len(calls.latencies), len(calls.timeouts), len(calls.push_backs)
-        ended = succeeded + timeouts + push_backs + calls.failures + calls.refusals
+        ended = calls.ended + calls.refusals
         if ended or calls.retries:
             sample = thinned(calls.latencies, 64)
             tick = _Tick(now, sample, succeeded, ended, timeouts, push_backs, calls.refusals, calls.retries)
