@@ -1,4 +1,4 @@
-"""Plain `def` handlers with no middleware, which run without a task. `Harness` would add a middleware."""
+"""Plain `def` handlers with no middleware, which run without a task."""
 
 import asyncio
 import contextvars
@@ -24,10 +24,8 @@ SOON = Retry(wait=wait_fixed(0.01))
 
 @asynccontextmanager
 async def bare(app):
-    harness = Harness(app)
-    async with app.prepared(harness.broker) as engine:
-        engine.observer = harness._record_outcome
-        await engine.start()
+    async with Harness(app, virtual=False) as harness:
+        engine = harness.engine
         assert any(route.bind for route in engine.routes)
         yield harness
         assert not any(one.in_flight for one in engine.governor.bulkheads.values()) or engine.workers.jobs()
@@ -292,6 +290,7 @@ async def test_a_body_is_let_go_without_a_collection(app, fails):
         try:
             fill(harness, 1)
             await drained(harness)
+            harness.errors.clear()
             await until(lambda: seen[0]() is None, 5)
         finally:
             gc.enable()
@@ -312,7 +311,15 @@ class Queued:
             await asyncio.to_thread(self.threads._serve_one)
 
 
-with_or_without_a_task = pytest.mark.parametrize("running", [bare, Harness])
+def wrapped(app):
+    @app.middleware
+    async def passing(ctx, call_next):
+        await call_next()
+
+    return Harness(app)
+
+
+with_or_without_a_task = pytest.mark.parametrize("running", [bare, wrapped])
 
 
 @pytest.mark.looptime

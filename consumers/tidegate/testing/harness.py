@@ -1,24 +1,21 @@
 """The real engine on the embedded broker, with a record of what it did."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import looptime
 
 from tidegate.app import App
-from tidegate.context import Context
 from tidegate.dependencies.calls import TICK
 from tidegate.errors import TidegateError
-from tidegate.history import History
 from tidegate.message import Message
+from tidegate.operations.naming import handler_of
 from tidegate.overload.levels import Level, LevelName, level_named
 from tidegate.publishing import Headers, encode_body, encode_headers
-from tidegate.reasons import Reason
 from tidegate.runtime.engine import Engine
-from tidegate.runtime.tally import Action
 from tidegate.selectors import as_name
+from tidegate.testing.recording import Recording
 from tidegate.units import DurationLike, seconds
 from tidegate_memory import Memory
 
@@ -26,15 +23,7 @@ _INSTANT = 1e-4
 _PATIENCE = 3600.0
 
 
-class Outcome(NamedTuple):
-    message: Message
-    reason: Reason
-    attempts: int
-    """The failures charged so far."""
-    error: str
-
-
-class Harness:
+class Harness(Recording):
     """`async with Harness(app) as harness:` runs the app, with its lifespans and middleware.
 
     Inside the block the running loop's clock jumps over every wait, unless `virtual=False`. Use that for
@@ -42,15 +31,9 @@ class Harness:
     """
 
     def __init__(self, app: App, *, virtual: bool = True) -> None:
+        super().__init__()
         self.app = app
         self.broker = Memory()
-        self.handled: list[Message] = []
-        """In the order in which they finished."""
-        self.deferred: list[Outcome] = []
-        self.parked: list[Outcome] = []
-        self.dropped: list[Outcome] = []
-        self.errors: list[Exception] = []
-        """Everything that handlers raised."""
         self._virtual = virtual
         self._clock = ExitStack()
         self._running = AsyncExitStack()
@@ -89,7 +72,7 @@ class Harness:
         age: DurationLike = 0,
     ) -> None:
         """Add a message, as `app.publish` would, and do not wait. `age` dates it back."""
-        self._check_source(source)
+        handler_of(self.app.handlers, source)
         timestamp = self.engine.clock.wall() - seconds(age)
         self.broker.append(source, encode_body(body), as_name(key), encode_headers(headers), timestamp)
 
@@ -141,18 +124,13 @@ class Harness:
 
     def pending(self, source: str) -> int:
         """How many of a source's messages are neither handled, parked nor dropped."""
-        self._check_source(source)
+        handler_of(self.app.handlers, source)
         return self.broker.unsettled(source, str(self.app.settings.group))
-
-    def _check_source(self, source: str) -> None:
-        if not any(handler.reads(source) for handler in self.app.handlers):
-            raise TidegateError(f"No handler reads {source!r}")
 
     async def _start(self) -> None:
         async with AsyncExitStack() as stack:
             engine = await stack.enter_async_context(self.app.prepared(self.broker))
-            engine.middleware.insert(0, self._record_call)
-            engine.observer = self._record_outcome
+            self._record(engine)
             engine.governor.forced = max(engine.governor.forced, self._forced)
             await engine.start()
             self._running = stack.pop_all()
@@ -171,16 +149,3 @@ class Harness:
             for intake in engine.intakes.values()
         )
         return ready or storing or bool(engine.workers.jobs())
-
-    async def _record_call(self, ctx: Context, call_next: Callable[[], Awaitable[Any]]) -> None:
-        try:
-            await call_next()
-        except Exception as error:
-            self.errors.append(error)
-            raise
-        self.handled += ctx.messages
-
-    def _record_outcome(self, action: Action, message: Message, history: History) -> None:
-        getattr(self, action).append(
-            Outcome(message, Reason(history.reason), history.attempts, history.error)
-        )
