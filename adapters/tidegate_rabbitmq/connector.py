@@ -2,20 +2,18 @@
 
 import asyncio
 import logging
-import random
+import time
 
-from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
+from tenacity import AsyncRetrying, retry_if_not_result, wait_random_exponential
 
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.link import Link
-from tidegate_rabbitmq.options import Options
 
 log = logging.getLogger("tidegate.rabbitmq")
 
 # Short enough to be back at full speed within seconds of the broker, and spread so that a fleet does not
 # arrive at once.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
-_BACK_OFF = wait_random_exponential(multiplier=_FIRST_PAUSE, max=_LONGEST_PAUSE)
+_BACK_OFF = wait_random_exponential(multiplier=0.1, max=2)
 # A broker with a damaged queue accepts each connection, and ends it as soon as that queue is used.
 _SHORT_LIFE = 1.0
 
@@ -27,7 +25,9 @@ class Connector:
         self.group = group
         self._closed = False
         self._changed = asyncio.Condition()
-        self._task = asyncio.create_task(self._reconnect(link.options))
+        self._causes: set[str] = set()
+        """Of the failures to connect that were logged in this outage."""
+        self._task = asyncio.create_task(self._keep_open())
 
     async def ready(self) -> Link:
         async with self._changed:
@@ -43,33 +43,30 @@ class Connector:
         await self._notify()
         await self.link.close()
 
-    async def _reconnect(self, options: Options) -> None:
-        now, pause = asyncio.get_running_loop().time, 0.0
+    async def _keep_open(self) -> None:
+        await self._wait_for_loss()
         while True:
-            opened = now()
-            log.warning("%s. Reconnecting", await asyncio.shield(self.link.lost))
-            if now() - opened < _SHORT_LIFE:
-                await asyncio.sleep(random.uniform(0, pause))
-                pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)
-            else:
-                pause = 0.0
-            self.link = await self._open(options)
-            log.info("Connected to RabbitMQ at %s again", options.address)
-            await self._notify()
+            await AsyncRetrying(wait=_BACK_OFF, retry=retry_if_not_result(bool))(self._reconnect)
 
-    async def _open(self, options: Options) -> Link:
-        causes: set[str] = set()
+    async def _reconnect(self) -> bool:
+        """Open a link and wait for its end. Returns whether there was one, and it lasted."""
+        options = self.link.options
+        try:
+            self.link = await Link(options).open(self.group)
+        except BrokerError as error:
+            if str(error) not in self._causes:
+                self._causes.add(str(error))
+                log.warning("%s. Still trying", error)
+            return False
+        opened = time.monotonic()
+        self._causes.clear()
+        log.info("Connected to RabbitMQ at %s again", options.address)
+        await self._notify()
+        await self._wait_for_loss()
+        return time.monotonic() - opened >= _SHORT_LIFE
 
-        async def attempt() -> Link:
-            try:
-                return await Link(options).open(self.group)
-            except BrokerError as error:
-                if str(error) not in causes:
-                    causes.add(str(error))
-                    log.warning("%s. Still trying", error)
-                raise
-
-        return await AsyncRetrying(wait=_BACK_OFF, retry=retry_if_exception_type(BrokerError))(attempt)
+    async def _wait_for_loss(self) -> None:
+        log.warning("%s. Reconnecting", await asyncio.shield(self.link.lost))
 
     async def _notify(self) -> None:
         async with self._changed:
