@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.contract.support import Worker, bodies, holding, numbered, successor
+from tests.contract.support import Worker, bodies, firsts, holding, numbered, successor
 from tests.rigs import Record
 from tidegate.broker import Replay, Source
 from tidegate.errors import BrokerError
@@ -14,7 +14,7 @@ from tidegate_rabbitmq import assignment
 from tidegate_rabbitmq.lanes import Lanes
 from tidegate_rabbitmq.wire import Wire
 
-from .support import on_quorum, side
+from .support import on_quorum, side, worker_at
 
 pytestmark = on_quorum
 
@@ -72,6 +72,28 @@ async def test_an_owner_leaves_a_dead_node_both_a_cancelled_and_a_live_consumer(
     worker.subscription.resize(0)
     await worker.until(lambda: worker.assignment.intake.source.prefetch == 1, "the anchor")
     assert await link.depth(front) == (0, 2)
+
+
+async def test_the_front_message_that_a_dying_owners_tether_took_still_comes_first(rig):
+    first, _ = await holding(rig, numbered(3), ordered=True)
+    await first.stop()
+    # With this limit, the second owner moves them all to the front queue.
+    proxy = await rig.proxy()
+    dying = await worker_at(rig, proxy.url, Source(first.source, ordered=True), delivery_limit=2)
+    await dying.received(3)
+    link, front = dying.broker._connector.link, dying.assignment.intake.front
+
+    async def front_has(ready, consumers):
+        return await link.depth(front.queue) == (ready, consumers)
+
+    await dying.until(lambda: front_has(0, front.consumers() + 2), "the tether")
+    await dying.assignment._epoch.state.tail.catch_up()
+    # The broker closes a lost connection's channels in any order. This is the one that does harm.
+    front.channel.close()
+    await dying.until(lambda: front_has(2, 2), "the tether to take a message")
+    proxy.refuse()
+
+    assert firsts(bodies(await (await successor(dying, ordered=True)).drain())) == numbered(3)
 
 
 @pytest.fixture
