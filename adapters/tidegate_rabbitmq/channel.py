@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
-from pika.exceptions import AMQPError, ChannelClosedByBroker
+from pika.exceptions import AMQPError, ChannelClosedByBroker, ConnectionClosedByBroker
 
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.message import RabbitMessage
@@ -62,13 +62,18 @@ class Channel:
             raise self.error
 
     async def call(self, method: Callable[..., object], *arguments: Any, **options: Any) -> Any:
-        """Call a method of `self.pika`, and return the broker's reply. Safe to cancel."""
+        """Call a method of `self.pika`, and return the broker's reply. Safe to cancel.
+
+        Pass a `queue` by keyword, so that a failure can name it.
+        """
         reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
         def answer(frame: Any) -> None:
             if not reply.done():
                 reply.set_result(frame.method)
 
+        if queue := options.get("queue"):
+            self.wire.asked.append(queue)
         try:
             async with asyncio.timeout(_REQUEST_TIMEOUT):
                 await self.opened()
@@ -76,11 +81,14 @@ class Channel:
                 method(*arguments, callback=answer, **options)
                 return await reply
         except TimeoutError:
-            raise BrokerError(f"RabbitMQ did not answer within {_REQUEST_TIMEOUT} s") from None
+            request = f" a request for {queue!r}" if queue else ""
+            raise BrokerError(f"RabbitMQ did not answer{request} within {_REQUEST_TIMEOUT} s") from None
         except AMQPError as error:
             raise BrokerError(f"The request to RabbitMQ failed: {type(error).__name__}") from None
         finally:
             self._replies.discard(reply)
+            if queue:
+                self.wire.asked.remove(queue)
 
     def receive(self, receiver: Callable[[list[RabbitMessage]], None]) -> None:
         self.wire.receivers[self.number] = receiver
@@ -88,7 +96,9 @@ class Channel:
     async def consume(self, queue: str, prefetch: int, **options: Any) -> str:
         tag = f"{next(self._tags):0{TAG_LENGTH}x}"
         await self.call(self.pika.basic_qos, prefetch_count=prefetch)
-        await self.call(self.pika.basic_consume, queue, ignore, consumer_tag=tag, **options)
+        await self.call(
+            self.pika.basic_consume, queue=queue, on_message_callback=ignore, consumer_tag=tag, **options
+        )
         return tag
 
     def ack(self, up_to: int, singles: list[int] | tuple[()] = ()) -> None:
@@ -118,6 +128,8 @@ class Channel:
         self._gone.set()
         if isinstance(reason, ChannelClosedByBroker):
             self._fail(Refused(reason.reply_code, reason.reply_text))
+        elif isinstance(reason, ConnectionClosedByBroker):
+            self._fail(BrokerError(f"RabbitMQ closed the connection: {reason.reply_text}"))
         else:
             self._fail(BrokerError("The connection to RabbitMQ was lost"))
 

@@ -112,7 +112,7 @@ class Link:
         """`None` if there is no such queue."""
         try:
             async with self._borrowed() as channel:
-                reply = await channel.call(channel.pika.queue_declare, queue, passive=True)
+                reply = await channel.call(channel.pika.queue_declare, queue=queue, passive=True)
         except Refused as error:
             # A queue on a node that is down is "not found" too, in other words.
             if error.code == NOT_FOUND and "no queue" in str(error):
@@ -149,11 +149,13 @@ class Link:
 
     async def declare(self, queue: str, arguments: Mapping[str, object]) -> None:
         async with self._borrowed() as channel:
-            await channel.call(channel.pika.queue_declare, queue, durable=True, arguments=dict(arguments))
+            await channel.call(
+                channel.pika.queue_declare, queue=queue, durable=True, arguments=dict(arguments)
+            )
 
     async def delete(self, queue: str) -> None:
         async with self._borrowed() as channel:
-            await channel.call(channel.pika.queue_delete, queue)
+            await channel.call(channel.pika.queue_delete, queue=queue)
 
     @contextlib.asynccontextmanager
     async def _borrowed(self) -> AsyncIterator[Channel]:
@@ -184,7 +186,7 @@ class Link:
             ended.set()
             self._wires.pop(wire, None)
             if vital and not self.lost.done():
-                self.abort(_explain(error))
+                self.abort(_explain_loss(error, wire))
 
         parameters = copy.copy(self.options.parameters)
         parameters.client_properties = {"connection_name": name, **(parameters.client_properties or {})}
@@ -244,6 +246,15 @@ class Link:
             async with asyncio.timeout(_CLOSE_TIMEOUT):
                 for ended in list(self._wires.values()):
                     await ended.wait()
+
+
+def _explain_loss(error: BaseException, wire: Wire) -> str:
+    """When a request crashes its channel, the broker ends the connection and names no queue or cause."""
+    reason = _explain(error)
+    if reason != "INTERNAL_ERROR":
+        return reason
+    queues = " or ".join(map(repr, dict.fromkeys(wire.asked)))
+    return f"{reason}{queues and f', during a request for {queues}'}. The broker's log has the cause"
 
 
 def _explain(error: BaseException) -> str:

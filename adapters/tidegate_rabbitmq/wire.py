@@ -37,6 +37,8 @@ class Wire(AsyncioConnection):
     def __init__(self, *arguments: Any) -> None:
         self.receivers: dict[int, Callable[[list[RabbitMessage]], None]] = {}
         """For each channel, what takes the deliveries, or the returns, of one read."""
+        self.asked: list[str] = []
+        """The queue of each request that has no answer yet."""
         self._unread = bytearray()
         self._needed = 0
         self._partial: dict[int, RabbitMessage] = {}
