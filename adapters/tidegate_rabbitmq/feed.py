@@ -31,8 +31,12 @@ _TOLERANCE = 1.5
 # The mean size follows about this many messages.
 _SIZE_MEMORY = 64
 # Past 32 unapplied commands, a channel keeps a quorum queue's acks to itself, and drops them if it closes.
-# Nothing tells when they have been applied, so a close after that many waits for many disk writes' time.
-_SAFE_COMMANDS, _SETTLING_TIME = 16, 0.25
+# The other half is margin for commands that the channel sends of its own accord.
+_SAFE_COMMANDS = 16
+# How long a stop waits for a slow queue to fill a window. It leaves time to record what is held.
+_BACKLOG_FILL_TIME = 2.5
+# Many disk writes' time, for acks that nothing can prove to be applied.
+_SETTLING_TIME = 0.25
 
 
 class Feed:
@@ -44,6 +48,9 @@ class Feed:
 
     When a node dies, a quorum queue never gives back what a channel held through cancelled consumers alone.
     So a feed that holds messages and wants no more keeps an *anchor*: a consumer with a window of one.
+
+    An ack has no reply. But a quorum queue answers a consume or a cancel only after applying what came
+    before it, and by its next reply the channel has passed on any acks that it had kept back.
     """
 
     def __init__(self, channel: Channel, queue: str, source: str, *, ordered: bool, copies: bool) -> None:
@@ -77,7 +84,9 @@ class Feed:
         self._ack_at = 1
         self._timer: asyncio.Handle | None = None
         self._ages: deque[tuple[int, float]] = deque()
-        self._commands, self._acked_at = 0, 0.0
+        self._commands = 0
+        """What the acks since the last consume or cancel make for the queue."""
+        self._acked_at = 0.0
         self._gaps_since = math.inf
         channel.receive(self._on_messages)
 
@@ -157,14 +166,20 @@ class Feed:
             await asyncio.wait([self._change])
             self._unschedule()
         self._changing = False
-        if self.prefetch and (await self._fill(_FILL_TIME * 2) or not self._ordered):
-            await self._cancel()
+        if self.prefetch:
+            await self._stop_arrivals()
         self._send_acks()
+        if self._acks_in_doubt() and not self.prefetch:
+            # Only for the reply. Its message, if there is one, is given back with the rest.
+            await self._consume(1)
+            await self._stop_arrivals()
 
     async def close(self) -> None:
         """Give back what is not acked."""
         await self.channel.call(self.channel.pika.basic_qos)
-        if self._commands > _SAFE_COMMANDS and time.monotonic() < self._acked_at + _SETTLING_TIME:
+        # An ordered queue that has run dry still has its consumer. To cancel that, or to open a second one
+        # beside it, could reorder what arrives just then.
+        if self._acks_in_doubt() and time.monotonic() < self._acked_at + _SETTLING_TIME:
             await asyncio.sleep(_SETTLING_TIME)
         self.abandon()
         await self.channel.closed()
@@ -253,11 +268,33 @@ class Feed:
         del self._starts[: max(bisect.bisect_left(self._starts, next(iter(self.unacked), math.inf)) - 1, 0)]
         self._starts.append(self._last_tag)
         self._ack_at = max(prefetch // 4, 1)
+        earlier = self._commands
         self._consumer = await self.channel.consume(self.queue, prefetch, arguments=self.arguments())
+        self._commands -= earlier
 
     async def _cancel(self) -> None:
+        earlier = self._commands
         await self.channel.call(self.channel.pika.basic_cancel, self._consumer)
+        self._commands -= earlier
         self.prefetch = 0
+
+    async def _stop_arrivals(self) -> None:
+        if await self._fill(_FILL_TIME * 2) or await self._fill_from_backlog() or not self._ordered:
+            await self._cancel()
+
+    async def _fill_from_backlog(self) -> bool:
+        """A window stays open also while a slow queue has yet to apply the acks that opened it."""
+        channel, deadline = self.channel, time.monotonic() + _BACKLOG_FILL_TIME
+        while self._acks_in_doubt() and not self.full and time.monotonic() < deadline:
+            reply = await channel.call(channel.pika.queue_declare, queue=self.queue, passive=True)
+            # A queue that is too slow to count leaves out this consumer too.
+            if reply.consumer_count and not reply.message_count:
+                break
+            await self._fill(_FILL_TIME)
+        return self.full
+
+    def _acks_in_doubt(self) -> bool:
+        return self.anchors and self._commands > _SAFE_COMMANDS
 
     async def _fill(self, timeout: float) -> bool:
         self._filled.clear()
@@ -320,7 +357,6 @@ class Feed:
             self._gaps_since = math.inf
         self._used -= len(tags) - bisect.bisect(tags, self._retired_tag)
         self.channel.ack(tags[contiguous - 1] if contiguous else 0, tags[contiguous:])
-        if now > self._acked_at + _SETTLING_TIME:
-            self._commands = 0
-        self._commands += 1 + len(tags) - contiguous
+        # An ack of many makes a command for each consumer that they came through.
+        self._commands += len(tags) - contiguous + (len(self._starts) if contiguous else 0)
         self._acked_at = now
