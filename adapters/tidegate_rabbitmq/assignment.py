@@ -86,8 +86,6 @@ class RabbitAssignment:
         epoch.spawn(self._watch_age())
         epoch.spawn(self._keep_up())
         epoch.spawn(self._open_source())
-        if self._kind == "quorum" and not epoch.topology.exclusive:
-            epoch.spawn(self._watch_brake())
 
     def resize(self, read_ahead: int) -> None:
         self.intake.read_ahead = read_ahead
@@ -202,17 +200,14 @@ class RabbitAssignment:
         await epoch.insist(lambda: epoch.brake.release(epoch.link))
         self.intake.braked = False
 
-    async def _watch_brake(self) -> None:
+    async def _heed_brake(self) -> None:
         """Stop reading before another worker gives back what it could not copy, and clear a stale brake."""
         epoch, intake = self._epoch, self.intake
-        for second in itertools.count(1):
-            await asyncio.sleep(_until_next_second())
-            due = epoch.link.blocked or not second % _BRAKE_PERIOD
-            if due and not intake.braked and await epoch.brake.look(epoch.link):
-                intake.braked = True
-                intake.advance()
-                await self._release_brake()
-                intake.advance()
+        if not intake.braked and await epoch.brake.look(epoch.link):
+            intake.braked = True
+            intake.advance()
+            await self._release_brake()
+            intake.advance()
 
     def _held(self, message: Message) -> RabbitMessage:
         assert isinstance(message, RabbitMessage)
@@ -262,9 +257,15 @@ class RabbitAssignment:
 
     async def _keep_up(self) -> None:
         epoch = self._epoch
-        while True:
+        shares_brake = self._kind == "quorum" and not epoch.topology.exclusive
+        heeding: asyncio.Task[None] | None = None
+        for second in itertools.count(1):
             # On the second, so that all of a worker's sources share one wake-up.
             await asyncio.sleep(_until_next_second())
+            due = shares_brake and (epoch.link.blocked or not second % _BRAKE_PERIOD)
+            if due and (heeding is None or heeding.done()):
+                # Apart, since it waits out an alarm.
+                heeding = epoch.spawn(self._heed_brake())
             self.intake.tick()
             epoch.histories.sweep()
             epoch.state.refresh()

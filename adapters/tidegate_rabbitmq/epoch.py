@@ -80,8 +80,8 @@ class Epoch:
         except BrokerError as error:
             self.lose(error)
 
-    def open(self, queue: str, *, ordered: bool = False, copies: bool = True) -> Feed:
-        feed = Feed(self.link.channel(), queue, self._source, ordered=ordered, copies=copies)
+    def open(self, queue: str, *, ordered: bool = False, copies: bool = True, quorum: bool = True) -> Feed:
+        feed = Feed(self.link.channel(), queue, self._source, ordered=ordered, copies=copies, quorum=quorum)
         feed.channel.on_lost = self.lose
         self.feeds.append(feed)
         return feed

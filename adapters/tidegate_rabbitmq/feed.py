@@ -7,7 +7,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.channel import Channel, ignore
@@ -38,6 +38,9 @@ _BACKLOG_FILL_TIME = 2.5
 # Many disk writes' time, for acks that nothing can prove to be applied.
 _SETTLING_TIME = 0.25
 
+_Mode = Literal["idle", "pulling", "steady", "changing"]
+"""What moves the window: nothing, a `pull`, or `aim`, which finds it right or is changing it."""
+
 
 class Feed:
     """A consumer's prefetch is fixed, so a new window takes a new consumer.
@@ -53,7 +56,9 @@ class Feed:
     before it, and by its next reply the channel has passed on any acks that it had kept back.
     """
 
-    def __init__(self, channel: Channel, queue: str, source: str, *, ordered: bool, copies: bool) -> None:
+    def __init__(
+        self, channel: Channel, queue: str, source: str, *, ordered: bool, copies: bool, quorum: bool
+    ) -> None:
         self.channel = channel
         self.queue = queue
         self.unacked: dict[int, RabbitMessage] = {}
@@ -66,18 +71,18 @@ class Feed:
         """How many are on their way to a lane."""
         self.prefetch = 0
         """Of the present consumer, or 0 without one."""
-        self.anchors = True
-        """Whether the queue needs an anchor."""
         self.arguments: Callable[[], dict[str, Any]] = dict
         self.on_arrival: Callable[[Feed, list[RabbitMessage]], None] = ignore
         self.on_acks: Callable[[], None] = ignore
-        self._source, self._ordered, self._copies = source, ordered, copies
+        self._source, self._ordered, self._copies, self._quorum = source, ordered, copies, quorum
         self._loop = asyncio.get_running_loop()
         self._window = self._limit = self._used = self._last_tag = self._retired_tag = 0
         self._consumer = ""
         self._starts: list[int] = []
         """The last tag before each consumer."""
-        self._changing = self._pulling = self._steered = self._anchored = False
+        self._anchored = False
+        """Whether the present consumer is an anchor."""
+        self._mode: _Mode = "idle"
         self._change: asyncio.Task[None] | None = None
         self._filled = asyncio.Event()
         self._released: list[int] = []
@@ -107,9 +112,10 @@ class Feed:
     def aim(self, window: int, limit: int) -> None:
         """Move towards a prefetch of `window`, but open no consumer while `limit` messages are held."""
         self._window, self._limit = min(window, MAX_PREFETCH), limit
-        prefetch, self._steered = self.prefetch, True
+        prefetch = self.prefetch
         fits = prefetch / _TOLERANCE <= self._window <= prefetch * _TOLERANCE
-        self._changing = bool(prefetch) and not (fits or (self._anchored and self._needs_anchor()))
+        steady = not prefetch or fits or (self._anchored and self._only_holds())
+        self._mode = "steady" if steady else "changing"
         self._advance()
 
     def top_up(self) -> None:
@@ -123,10 +129,10 @@ class Feed:
             return
         released = self._released
         released.append(message.tag)
-        if len(released) == self._ack_at and not self._changing:
+        if len(released) == self._ack_at and self._mode != "changing":
             self._schedule(0)
         elif self._timer is None:
-            self._schedule(self._fill_time() if self._changing else _ACK_DELAY)
+            self._schedule(self._fill_time() if self._mode == "changing" else _ACK_DELAY)
 
     async def attach(self) -> None:
         """Open a consumer for one message. It stays until that has come."""
@@ -135,7 +141,7 @@ class Feed:
     async def pull(self, count: int) -> None:
         """Fetch `count` messages known to be ready, or the one of `attach`, and leave no consumer."""
         # The ack of a probe would open the window again, so it waits.
-        self._pulling = True
+        self._mode = "pulling"
         if not self.prefetch:
             await self._consume(count)
         # Only another consumer can keep the window from filling.
@@ -144,7 +150,7 @@ class Feed:
             if not await self._fill(5) and arrivals == self.arrivals:
                 break
         await self._cancel()
-        self._pulling = False
+        self._mode = "idle"
         self._send_acks()
 
     def oldest(self, now: float) -> float:
@@ -159,13 +165,12 @@ class Feed:
 
     async def stop(self) -> None:
         """Stop arrivals where that is safe, and send the acks."""
-        self._window, self._steered = 0, False
+        self._window, self._mode = 0, "idle"
         self.on_acks = ignore
         self._unschedule()
         if self._change:
             await asyncio.wait([self._change])
             self._unschedule()
-        self._changing = False
         if self.prefetch:
             await self._stop_arrivals()
         self._send_acks()
@@ -186,7 +191,7 @@ class Feed:
 
     def abandon(self) -> None:
         self._unschedule()
-        self._window, self._steered = 0, False
+        self._window, self._mode = 0, "idle"
         self.unacked.clear()
         self.stock.clear()
         self.channel.close()
@@ -222,9 +227,9 @@ class Feed:
 
     def _advance(self) -> None:
         if not self.prefetch:
-            if self._wants_more() or self._needs_anchor():
+            if self._wants_consumer():
                 self._start_change()
-        elif self._changing:
+        elif self._mode == "changing":
             if self.full:
                 self._start_change()
             elif self._timer is None and self._must_stop():
@@ -236,7 +241,7 @@ class Feed:
 
     async def _change_window(self) -> None:
         try:
-            if self.anchors and self.prefetch and self.full and (self._wants_more() or self._needs_anchor()):
+            if self._quorum and self.prefetch and self.full and self._wants_consumer():
                 # A full consumer gets nothing more, so the next opens first, and there is always one.
                 old = self._consumer
                 await self._consume_next()
@@ -254,7 +259,7 @@ class Feed:
             self._change = None
         if self._released:
             self._schedule(0)
-        if self._steered:
+        if self._steered():
             self.aim(self._window, self._limit)
         self.on_acks()
 
@@ -294,7 +299,7 @@ class Feed:
         return self.full
 
     def _acks_in_doubt(self) -> bool:
-        return self.anchors and self._commands > _SAFE_COMMANDS
+        return self._quorum and self._commands > _SAFE_COMMANDS
 
     async def _fill(self, timeout: float) -> bool:
         self._filled.clear()
@@ -305,16 +310,22 @@ class Feed:
 
     def _must_stop(self) -> bool:
         """A paused worker leaves a shared queue to the others, full window or not."""
-        return self._changing and bool(self.prefetch) and not self._window and not self._ordered
+        return self._mode == "changing" and bool(self.prefetch) and not self._window and not self._ordered
 
     def _wants_more(self) -> bool:
-        return bool(self._window) and self._below_limit()
+        return bool(self._window) and len(self.unacked) - self.stock.shelved < self._limit
+
+    def _wants_consumer(self) -> bool:
+        return self._wants_more() or self._needs_anchor()
 
     def _needs_anchor(self) -> bool:
-        return self.anchors and self._steered and bool(self.unacked) and not self._wants_more()
+        return self._quorum and self._steered() and self._only_holds()
 
-    def _below_limit(self) -> bool:
-        return len(self.unacked) - self.stock.shelved < self._limit
+    def _only_holds(self) -> bool:
+        return bool(self.unacked) and not self._wants_more()
+
+    def _steered(self) -> bool:
+        return self._mode in {"steady", "changing"}
 
     def _fill_time(self) -> float:
         return _ORDERED_FILL_TIME if self._ordered else _FILL_TIME
@@ -331,12 +342,12 @@ class Feed:
 
     def _on_timer(self) -> None:
         self._timer = None
-        if self._change or self._pulling:
+        if self._change or self._mode == "pulling":
             return
         if self._must_stop():
             self._start_change()
         else:
-            self._send_acks(patient=bool(self.copying) and not (self._changing or self._ordered))
+            self._send_acks(patient=bool(self.copying) and self._mode != "changing" and not self._ordered)
             self._advance()
             self.on_acks()
 

@@ -21,22 +21,19 @@ class Intake:
         self.braked = False
         """Whether the source must not be read."""
         self.progress: Progress | None = None
+        self._epoch = epoch
+        self._screen = epoch.screen(self._ready)
         # A stream is read again from an offset, so a cancel does not reorder it.
         ordered = topology.ordered and kind != "stream"
-        self.source = epoch.open(topology.source.name, ordered=ordered, copies=False)
-        self.source.anchors = kind == "quorum"
-        self.retry = epoch.open(topology.retry.name)
+        self.source = self._open(topology.source.name, ordered=ordered, copies=False, quorum=kind == "quorum")
+        self.retry = self._open(topology.retry.name)
         self.front: Feed | None = None
         self.strays: deque[RabbitMessage] = deque()
         """Shelved messages that were found in another lane's queue."""
-        self._epoch = epoch
         self._least_size = size
         self._costly: Feed | None = None
         self._costly_wanted = 0
         self._soon = False
-        self._screen = epoch.screen(self._ready)
-        for feed in self.source, self.retry:
-            feed.on_arrival, feed.on_acks = self._screen, self.advance
 
     @property
     def waiting(self) -> int:
@@ -51,15 +48,13 @@ class Intake:
         self.source.on_arrival = lambda feed, messages: self._screen(feed, progress.admit(messages))
 
     def open_front(self) -> Feed:
-        self.front = self._epoch.open(self._epoch.topology.front.name, ordered=True)
-        self.front.on_arrival, self.front.on_acks = self._screen, self.advance
+        self.front = self._open(self._epoch.topology.front.name, ordered=True)
         return self.front
 
     def return_costly(self, count: int) -> None:
         self._costly_wanted = max(count, 0)
         if count > 0 and self._costly is None:
-            self._costly = self._epoch.open(self._epoch.topology.costly.name)
-            self._costly.on_arrival, self._costly.on_acks = self._screen, self.advance
+            self._costly = self._open(self._epoch.topology.costly.name)
         self.advance_soon()
 
     def advance_soon(self) -> None:
@@ -85,6 +80,11 @@ class Intake:
                     feed.top_up()
         if self._costly and self._costly_wanted and not self._costly.stock.waiting:
             self._costly.top_up()
+
+    def _open(self, queue: str, **options: bool) -> Feed:
+        feed = self._epoch.open(queue, **options)
+        feed.on_arrival, feed.on_acks = self._screen, self.advance
+        return feed
 
     def _feeds(self) -> tuple[Feed, ...]:
         return (self.retry, self.front, self.source) if self.front else (self.retry, self.source)

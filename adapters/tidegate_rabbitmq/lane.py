@@ -84,9 +84,9 @@ class Lane:
 
     def open_feed(self) -> Feed:
         if self.feed is None:
-            self.feed = self._epoch.open(self.queue.name, ordered=self._epoch.topology.ordered)
-            self.feed.anchors = self.queue.arguments["x-queue-type"] == "quorum"
-            self.feed.on_arrival = self._epoch.screen(self._ready)
+            epoch = self._epoch
+            self.feed = epoch.open(self.queue.name, ordered=epoch.topology.ordered, quorum=self.queue.quorum)
+            self.feed.on_arrival = epoch.screen(self._ready)
             self.feed.on_acks = lambda: self._changed(self)
         return self.feed
 
@@ -158,7 +158,7 @@ class Lane:
             if not self.exists:
                 new = await epoch.link.depth(self.queue.name) is None
                 await ensure(epoch.link, self.queue)
-                if new and self.queue.arguments["x-queue-type"] == "quorum":
+                if new and self.queue.quorum:
                     await asyncio.sleep(_INFANCY)
                 self.exists = True
                 self._changed(self)

@@ -30,6 +30,10 @@ class Queue(NamedTuple):
     arguments: Mapping[str, object]
 
     @property
+    def quorum(self) -> bool:
+        return self.arguments["x-queue-type"] == "quorum"
+
+    @property
     def needs(self) -> str:
         return f"a durable queue with the arguments {json.dumps(self.arguments)}"
 
