@@ -39,11 +39,21 @@ def run(folder, url, name="worker:app", parameters="body: bytes", prelude="", **
         ("memory://", {"parameters": "body: bytes, db"}, "nothing can be passed for 'db'"),
         ("memory://", {"name": "absent:app"}, "no module 'absent'"),
         ("memory://", {"name": "worker.py:handle"}, "try worker:app"),
+        ("memory://", {"name": "absent/worker.py"}, "no module 'worker' in"),
     ],
-    ids=["scheme", "port", "no rabbitmq", "no kafka", "extra", "setting", "signature", "module", "attribute"],
+    ids=[
+        *("scheme", "port", "no rabbitmq", "no kafka", "extra"),
+        *("setting", "signature", "module", "attribute", "folder"),
+    ],
 )
 def test_a_mistake_gives_one_line(tmp_path, url, options, message):
     assert message in run(tmp_path, url, **options)
+
+
+def test_a_file_that_has_the_name_of_a_loaded_module_says_so(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/queue.py").write_text(APP.format(parameters="body: bytes"))
+    assert "Rename" in run(tmp_path, "memory://", "src/queue.py")
 
 
 def test_a_wrong_password_gives_one_line(tmp_path, rabbitmq_url):

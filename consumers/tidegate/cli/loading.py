@@ -4,7 +4,9 @@ import importlib
 import os
 import sys
 from collections.abc import Coroutine
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -29,19 +31,15 @@ def load_app(name: str, config: Path | None = None, **overrides: Any) -> "App":
     """`billing`, `billing:app` and `src/billing.py:app` all work. An override of `None` is left out."""
     from tidegate.app import App
 
-    module_name, _, attribute = name.strip().partition(":")
-    folder = os.getcwd()
-    if module_name.endswith(".py") or os.sep in module_name:
-        folder, module_name = str(Path(module_name).resolve().parent), Path(module_name).stem
+    location, _, attribute = name.strip().partition(":")
+    is_path = location.endswith(".py") or os.sep in location
+    module_name = Path(location).stem if is_path else location
     if not all(module_name.split(".")):
         raise ConfigError(f"APP is module:attribute, such as billing:app, not {name!r}")
-    sys.path.insert(0, folder)
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        raise ConfigError(f"There is no module {module_name!r} in {folder} or on the import path") from None
+    if is_path:
+        module = _import_file(module_name, Path(location).resolve().parent)
+    else:
+        module = _import(module_name, Path.cwd())
     app = getattr(module, attribute or "app", None)
     if not isinstance(app, App):
         found = [f"{module_name}:{key}" for key, value in vars(module).items() if isinstance(value, App)]
@@ -49,6 +47,26 @@ def load_app(name: str, config: Path | None = None, **overrides: Any) -> "App":
         raise ConfigError(f"{module_name}:{attribute or 'app'} is not a tidegate.App{hint}")
     app.configure(config, **{key: value for key, value in overrides.items() if value is not None})
     return app
+
+
+def _import(name: str, folder: Path) -> ModuleType:
+    sys.path.insert(0, str(folder))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(f"There is no module {name!r} in {folder} or on the import path") from None
+
+
+def _import_file(name: str, folder: Path) -> ModuleType:
+    """Never a module of that name from elsewhere, which may be another service's app."""
+    if (wanted := PathFinder.find_spec(name, [str(folder)])) is None:
+        raise ConfigError(f"There is no module {name!r} in {folder}")
+    module = _import(name, folder)
+    if getattr(module, "__file__", None) != wanted.origin:
+        raise ConfigError(f"Python has loaded another module named {name!r}. Rename the one in {folder}")
+    return module
 
 
 def run_async(main: Coroutine[Any, Any, T]) -> T:
