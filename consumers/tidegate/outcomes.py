@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
+from tidegate.selectors import as_time
 from tidegate.units import DurationLike, seconds
 
 # It is another system's word, and some send a date where a duration belongs.
@@ -48,6 +49,6 @@ class Invalid(Exception):
 def _retry_after(value: DurationLike) -> float | None:
     with suppress(ValueError):
         return seconds(value)
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(str(value)).timestamp() - time.time())
+    with suppress(ValueError, OverflowError):
+        return max(0.0, as_time(parsedate_to_datetime(str(value))) - time.time())
     return None

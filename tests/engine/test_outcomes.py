@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import threading
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -256,3 +257,18 @@ async def test_a_retry_that_raises_is_logged_once_and_leaves_no_trouble(app, cap
         assert len(harness.handled) == 2
         assert not harness.engine.intakes["s"].tally.troubles
     assert caplog.text.count("raised ZeroDivisionError") == 1
+
+
+@pytest.mark.parametrize("form", ["%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S %Y"])
+def test_a_date_in_retry_after_is_utc_in_any_zone(form, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "JST-9")
+        time.tzset()
+        after = Overloaded(time.strftime(form, time.gmtime(time.time() + 600))).retry_after
+    time.tzset()
+    assert after == pytest.approx(600, abs=30)
+
+
+@pytest.mark.parametrize("text", ["soon", f"Wed, 21 Oct {10**20} 07:28:00 GMT"])
+def test_junk_in_retry_after_is_ignored(text):
+    assert Overloaded(text).retry_after is None
