@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from tidegate.broker import Broker
@@ -14,9 +15,9 @@ from tidegate.decoding import is_async
 from tidegate.dependencies.dependency import Dependency
 from tidegate.errors import ConfigError, TidegateError
 from tidegate.handler import Handler
+from tidegate.operations import naming
 from tidegate.operations.api import Operations
 from tidegate.operations.member import Member
-from tidegate.operations.naming import dependency_name
 from tidegate.overload.classifier import EXPIRY
 from tidegate.overload.feature import Feature
 from tidegate.overload.governor import PROCESS, Governor, UserSignal
@@ -62,7 +63,7 @@ class App(Router, Operations):
         self._middleware: list[Middleware] = []
         self._connection: Connection | None = None
         self._governor: Governor | None = None
-        self._stop: asyncio.Event | None = None
+        self._stop: Callable[[], object] | None = None
 
     # Declaring
 
@@ -108,15 +109,14 @@ class App(Router, Operations):
         """
         if name in DEFAULTS or name in self._signals:
             raise ConfigError(f"There is already a signal named {name!r}")
-        if not 0 < seconds(every) < EXPIRY:
-            raise ConfigError(f"Signal {name!r}: every= must be under {EXPIRY:g} s, when a reading expires")
+        where = f"Signal {name!r}"
+        if not 0 < (period := naming.read(f"{where}: every", seconds, every)) < EXPIRY:
+            raise ConfigError(f"{where}: every= must be under {EXPIRY:g} s, when a reading expires")
         checked = Settings.check({"signals": {name: thresholds}}, "App").signals[name]
         subject = (
-            PROCESS
-            if dependency is None
-            else dependency_name(dependency, self.dependencies, f"Signal {name!r}")
+            PROCESS if dependency is None else naming.dependency_name(dependency, self.dependencies, where)
         )
-        self._signals[name] = UserSignal(read, checked, subject, seconds(every))
+        self._signals[name] = UserSignal(read, checked, subject, period)
         if self._governor is not None:
             self._governor.watch(name, self._signals[name])
 
@@ -164,7 +164,7 @@ class App(Router, Operations):
             raise ConfigError("The app has no handlers: decorate a function with @app.handler(SOURCE)")
         for handler in self.handlers:
             for used in handler.uses:
-                dependency_name(used, self.dependencies, f"Handler {handler.name!r}")
+                naming.dependency_name(used, self.dependencies, f"Handler {handler.name!r}")
         if not any(handler.patterns for handler in self.handlers):
             names = [name for handler in self.handlers for name in handler.names]
             refuse_strays("sources", self.settings.sources, names)
@@ -238,14 +238,18 @@ class App(Router, Operations):
 
     async def run(self) -> None:
         """Consume until SIGTERM, SIGINT or `stop()`, and then drain. A second signal stops at once."""
-        self._stop = asyncio.Event()
-        with stopped_by_signals(self._stop, self.settings.grace):
-            await run_until(self._stop, self.running())
+        stop = asyncio.Event()
+        self._stop = partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set)
+        try:
+            with stopped_by_signals(stop, self.settings.grace):
+                await run_until(stop, self.running())
+        finally:
+            self._stop = None
 
     def stop(self) -> None:
-        """Make `run()` drain and return."""
-        if self._stop is not None:
-            self._stop.set()
+        """Make `run()` drain and return. Any thread may call it."""
+        if (stop := self._stop) is not None:
+            stop()
 
     @asynccontextmanager
     async def prepared(

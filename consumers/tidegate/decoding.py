@@ -42,6 +42,8 @@ def members(annotation: Any) -> Iterator[Any]:
 
 def decoding(annotation: Any, decoder: Decoder | None) -> Callable[[Message], Any]:
     """The result is awaitable if `decoder` is asynchronous."""
+    if decoder is not None and not callable(decoder):
+        raise ConfigError("decoder= takes a function from bytes to the value, such as json.loads")
     allowed = set(members(annotation))
     nullable = NoneType in allowed or Any in allowed
     allowed.discard(NoneType)

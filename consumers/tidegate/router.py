@@ -55,7 +55,7 @@ class Router:
         name: str | None = None,
     ) -> Callable[[F], F]:
         """Run the decorated function for each message of a source, a list of sources or a pattern."""
-        sources = _several(source)
+        sources = several(source)
         if not sources or not all(isinstance(one, str | re.Pattern) and one for one in sources):
             raise ConfigError('A handler needs the name of its source, as in @app.handler("payments")')
         options = {
@@ -78,14 +78,14 @@ class Router:
                     raise ConfigError(
                         "retry= takes a tidegate.Retry, as in Retry(stop=stop_after_attempt(5))"
                     )
-                if not all(isinstance(one, Dependency | str) for one in _several(uses)):
+                if not all(isinstance(one, Dependency | str) for one in several(uses)):
                     raise ConfigError("uses= takes what app.dependency() returned, or its name")
                 handler = Handler(
                     function=function,
                     name=str(label),
                     sources=sources,
                     settings=settings,
-                    uses=_several(uses),
+                    uses=several(uses),
                     retry=retry or Retry(),
                     decoder=decoder,
                     tenant=_selection("tenant", tenant),
@@ -93,7 +93,7 @@ class Router:
                     cost=_selection("cost", cost),
                     deadline=None if deadline is None else parse_deadline(deadline),
                     route_by=_selection("route_by", route_by),
-                    when=_several(when),
+                    when=several(when),
                 )
                 self._add(handler)
             except ConfigError as error:
@@ -133,5 +133,5 @@ def _selection(option: str, selector: Selector | None) -> Selection | None:
     return None if selector is None else parse_selector(option, selector)
 
 
-def _several(value: Any) -> list[Any]:
+def several(value: Any) -> list[Any]:
     return list(dict.fromkeys(value)) if isinstance(value, list | tuple | set | frozenset) else [value]

@@ -1,6 +1,7 @@
 """Selectors: how a message's tenant, key, route, cost and deadline are found."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import Enum
 from itertools import repeat
@@ -29,7 +30,7 @@ class Selection(NamedTuple):
         return tuple(self.target.split(".")) if self.kind == "body" else ()
 
 
-def parse_selector(option: str, selector: object) -> Selection:
+def parse_selector(option: str, selector: object, other_forms: str = "") -> Selection:
     if is_async(selector):
         raise ConfigError(f"{option}= cannot be asynchronous")
     if callable(selector):
@@ -38,14 +39,16 @@ def parse_selector(option: str, selector: object) -> Selection:
     kind = kind.lower()
     if (kind == "key" and not target) or (kind in ("header", "body") and target):
         return Selection(kind, target)
-    raise ConfigError(f"{option}= takes 'key', 'header:NAME', 'body:FIELD' or a function, not {selector!r}")
+    raise ConfigError(
+        f"{option}= takes {other_forms}'key', 'header:NAME', 'body:FIELD' or a function, not {selector!r}"
+    )
 
 
 def parse_deadline(deadline: Selector | DurationLike) -> Selection:
-    try:
-        return Selection("age", seconds(deadline))
-    except ValueError:
-        return parse_selector("deadline", deadline)
+    with suppress(ValueError):
+        if age := seconds(deadline):
+            return Selection("age", age)
+    return parse_selector("deadline", deadline, "a duration above zero, ")
 
 
 def reader(selection: Selection) -> Reader:

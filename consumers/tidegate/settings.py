@@ -31,7 +31,7 @@ def _address(value: object) -> object:
     if not isinstance(value, str | int):
         return value
     host, _, port = str(value).strip().rpartition(":")
-    if not (port.isdecimal() and int(port) < 65536):
+    if "/" in host or not (port.isdecimal() and int(port) < 65536):
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:9464")
     return host.strip("[]") or "127.0.0.1", int(port)
 
@@ -87,7 +87,8 @@ class Settings(Schema):
 
 def load_settings(code: Settings, file: str | os.PathLike[str] | None = None) -> Settings:
     """Lay the file and the environment over `code`. Only the default file may be missing."""
-    file = file or os.environ.get(_FILE_VARIABLE) or (DEFAULT_FILE if os.path.exists(DEFAULT_FILE) else None)
+    file = file or os.environ.get(_FILE_VARIABLE, "").strip()
+    file = file or (DEFAULT_FILE if os.path.exists(DEFAULT_FILE) else None)
     layers = [Settings.check(read_toml(Path(file)), str(file))] if file else []
     layers += [Settings.check(values, name) for name, values in _variables()]
     for layer in layers:
@@ -121,15 +122,16 @@ def plain(name: str) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ConfigError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            if len(text := file.read(_LARGEST_FILE + 1)) <= _LARGEST_FILE:
+                return tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    raise ConfigError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB")
 
 
 def _variables() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -148,7 +150,7 @@ def _merged(base: Any, layer: Any) -> Any:
         # The layer's keys go last, so that they win in `sections_for`.
         kept = {key: value for key, value in base.items() if key not in layer}
         return kept | {key: _merged(base.get(key), value) for key, value in layer.items()}
-    if isinstance(base, Schema | Thresholds):
+    if isinstance(base, Schema):
         given = layer.model_fields_set
         return base.model_copy(
             update={key: _merged(getattr(base, key), getattr(layer, key)) for key in given}

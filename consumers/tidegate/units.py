@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from datetime import timedelta
 from typing import Annotated
 
@@ -32,19 +33,21 @@ def seconds(value: object) -> float:
     result = math.nan
     if isinstance(value, timedelta):
         result = value.total_seconds()
-    elif isinstance(value, int | float) and not isinstance(value, bool):
+    elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max:
         result = float(value)
     elif isinstance(value, str) and 0 < len(text := value.strip().lower()) < _LONGEST_TEXT:
         if re.fullmatch(_NUMBER, text):
             result = float(text)
         elif not _PART.sub("", text):
-            result = sum(float(count) * _SECONDS.get(unit, math.nan) for count, unit in _PART.findall(text))
+            parts = [float(count) * _SECONDS.get(unit, math.nan) for count, unit in _PART.findall(text)]
+            # Rounded, or "10us" would be a little less than 0.00001.
+            result = round(sum(parts), 12)
     if not 0 <= result < math.inf:
         raise ValueError("expected a duration such as '250ms', '2s', '1h 30m' or a number of seconds")
     return result
 
 
-def per_second(value: object) -> float:
+def per_second(value: object, *, or_zero: bool = False) -> float:
     """From `"200/s"`, `"30 per minute"`, `"100/10s"` or a number."""
     count, _, period = str(value).lower().replace(" per ", "/").partition("/")
     period = period.strip() or "s"
@@ -52,7 +55,7 @@ def per_second(value: object) -> float:
         rate = float(count) / seconds(period if re.match(_NUMBER, period) else f"1{period}")
     except (ValueError, ZeroDivisionError):
         rate = math.nan
-    if not 0 < rate < math.inf:
+    if not (0 < rate < math.inf or (or_zero and rate == 0)):
         raise ValueError("expected a rate above zero, such as '200/s', '30/min' or a number per second")
     return rate
 

@@ -249,6 +249,9 @@ async def generator(body: bytes):
         (good, {"batch_size": 10}, r"list\[T\]"),
         (good, {"retry": 3}, "tidegate.Retry"),
         (good, {"when": "a"}, "needs route_by"),
+        (good, {"decoder": "json"}, "decoder= takes a function"),
+        (good, {"deadline": "5 mnutes"}, "deadline= takes a duration"),
+        (good, {"deadline": 0}, "deadline= takes a duration above zero"),
     ],
 )
 def test_a_wrong_handler_is_refused_by_name(app, function, options, message):
@@ -332,3 +335,20 @@ async def test_a_stop_during_start_up_ends_it(app):
     app.handler("in")(good)
     await asyncio.wait_for(app.run(), 20)
     assert app.engine is None
+
+
+def test_a_plain_def_can_stop_the_app(app):
+    @app.handler("in")
+    def last(body: bytes):
+        app.stop()
+
+    async def main():
+        await app.publish("in", "done")
+        await app.run()
+
+    # Debug mode refuses what only the loop's own thread may do. The thread is for a run that never ends.
+    running = threading.Thread(target=lambda: asyncio.run(main(), debug=True), daemon=True)
+    running.start()
+    running.join(20)
+    assert not running.is_alive()
+    app.stop()

@@ -1,6 +1,9 @@
 """The three layers of settings, and their errors."""
 
+import os
 import sys
+import threading
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -48,8 +51,11 @@ async def test_the_file_wins_over_code_and_the_environment_over_both(app, file, 
         ("[dependencies.pps]\nrate = 1", "matches nothing"),
         ("[tenants.acme]\nweight = 0", "tenants.acme.weight"),
         ('[policy.bad]\nurgent = "run"', "A level is one of"),
-        ("[signals.loop_lag]\nelevatd = 1", "elevatd"),
+        ("[signals.loop_lag]\nelevatd = 1", "did you mean 'elevated'"),
         ('metrics = "here"', "HOST:PORT"),
+        ('metrics = "http://127.0.0.1:9464"', "HOST:PORT"),
+        pytest.param(f"grace = {'9' * 400}", "grace: expected a duration", id="over a float"),
+        pytest.param(f"grace = {'9' * 5000}", "not valid TOML", id="over an int"),
         ('broker = "amqp://u:hunter2@h', "not valid TOML"),
         ('broker = ["amqp://u:hunter2@h"]', "broker"),
         ('brokr = "amqp://u:hunter2@h"', "brokr"),
@@ -68,6 +74,34 @@ def test_a_mistyped_variable_or_a_missing_file_is_named(app, file, monkeypatch):
     monkeypatch.setenv("TIDEGATE_BROKR", "memory://")
     with pytest.raises(ConfigError, match="TIDEGATE_BROKR: unknown setting"):
         app.configure()
+
+
+def test_an_oversized_file_is_refused_though_it_tells_no_size(app, file):
+    def write():
+        with suppress(BrokenPipeError):
+            file.write_text("#" * (9 << 20))
+
+    os.mkfifo(file)
+    threading.Thread(target=write, daemon=True).start()
+    with pytest.raises(ConfigError, match="larger than 8 MiB"):
+        app.configure()
+
+
+@pytest.mark.parametrize(("value", "grace"), [("own.toml\r", 7), (" ", 1)])
+def test_the_variable_that_names_the_file_is_trimmed_like_the_others(app, file, monkeypatch, value, grace):
+    file.with_name("own.toml").write_text("grace = 7")
+    monkeypatch.setenv("TIDEGATE_CONFIG", value)
+    assert app.settings.grace == grace
+
+
+def test_thresholds_are_spelled_as_freely_as_other_keys(app, file):
+    file.write_text('[signals.loop_lag]\nCritical = "off"\nstable-for = "1s"')
+    assert app.settings.signals["loop_lag"].model_fields_set == {"critical", "stable_for"}
+
+
+def test_a_signal_names_its_bad_period(app):
+    with pytest.raises(ConfigError, match="Signal 'pool': every: expected a duration"):
+        app.signal("pool", lambda: 0, every="often")
 
 
 def test_a_command_keeps_what_the_module_configured(app, file, monkeypatch):

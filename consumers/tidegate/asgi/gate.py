@@ -29,6 +29,7 @@ from tidegate.overload.levels import PRIORITIES, Priority
 from tidegate.overload.policy import REDUCED_SHARE
 from tidegate.overload.thresholds import DEFAULTS, STABLE_FOR
 from tidegate.reasons import Reason
+from tidegate.router import several
 from tidegate.units import DurationLike
 
 log = logging.getLogger("tidegate")
@@ -193,8 +194,7 @@ class Gate(Collector):
             self._unlogged, self._logged_at = Counter(), now
 
     def _names(self, uses: Uses) -> tuple[str, ...]:
-        several = uses if isinstance(uses, list | tuple | set | frozenset) else [uses]
-        return tuple(dependency_name(one, self._app.dependencies, "uses=") for one in several)
+        return tuple(dependency_name(one, self._app.dependencies, "uses=") for one in several(uses))
 
 
 def _header_name(option: str, name: str) -> bytes:

@@ -3,9 +3,10 @@
 from itertools import pairwise
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from tidegate.overload.levels import Level
+from tidegate.schema import Schema
 from tidegate.units import Duration, seconds
 
 EXIT_SHARE = 0.7
@@ -36,10 +37,10 @@ class Step(NamedTuple):
     exit: float
 
 
-class Thresholds(BaseModel):
+class Thresholds(Schema):
     """A level begins when the signal reaches its value, and ends once it has stayed under its exit."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(allow_inf_nan=True)
 
     elevated: Value | None = None
     degraded: Value | None = None
