@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from tidegate import TidegateError
 from tidegate.cli.simulate import simulate
-from tidegate.simulation.scenario import built_in
+from tidegate.simulation.scenario import built_in, load_scenario
 
 OWN = """
 description = "<script>alert(1)</script> \\u001b[31m"
@@ -22,6 +22,7 @@ backlog = 10_000
 [sources.letters]
 uses = "mail"
 """
+RAMP_DOWN = "[[changes]]\nat = 2\nover = 10\nsources.orders.rate = 0"
 
 
 @pytest.fixture
@@ -45,6 +46,7 @@ def test_a_summary_and_a_report_show_the_users_text_as_text(command, tmp_path):
     page = (tmp_path / "out.html").read_text()
     assert "&lt;script&gt;" in page
     assert "<script" not in page
+    assert "\x1b" not in page
     images = [ElementTree.fromstring(image) for image in re.findall("<svg.*?</svg>", page, re.DOTALL)]
     assert [len(image.findall("{*}g")) for image in images] == [4, 4, 2]
 
@@ -70,6 +72,7 @@ def test_the_users_settings_apply_and_their_broker_and_port_stay_untouched(comma
         (OWN + "[[changes]]\nat = 20", "changes must be in order"),
         (OWN + "[[changes]]\nat = 5\nsources.orders.backlog = 1", "only the `rate`"),
         (OWN + 'rate = "1e9/s"', "shorten `duration`"),
+        (OWN + "[[changes]]\nat = 1\nsources.orders.rate = 5e6\n" + RAMP_DOWN, "shorten `duration`"),
         ("[", "not valid TOML"),
         ("", "dependencies: Field required"),
     ],
@@ -78,6 +81,17 @@ def test_a_bad_scenario_gets_one_clear_error(command, tmp_path, text, problem):
     (tmp_path / "bad.toml").write_text(text)
     with pytest.raises(TidegateError, match=re.escape(problem)):
         command("bad.toml")
+
+
+@pytest.mark.parametrize("zero", ["0", '"0"', '"0/s"', '"0.0 per minute"'])
+def test_traffic_can_stop(tmp_path, zero):
+    (tmp_path / "own.toml").write_text(f"{OWN}rate = {zero}")
+    assert load_scenario(str(tmp_path / "own.toml")).sources["letters"].rate == 0
+
+
+def test_the_shortest_service_time_is_allowed(tmp_path):
+    (tmp_path / "own.toml").write_text(OWN.replace("workers = 4", 'service = "10us"'))
+    assert load_scenario(str(tmp_path / "own.toml")).dependencies["db"].service == pytest.approx(1e-5)
 
 
 @pytest.mark.parametrize(

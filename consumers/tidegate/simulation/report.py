@@ -5,6 +5,7 @@ from html import escape
 from tidegate.simulation.plots import backlog_plots, dependency_plots, svg
 from tidegate.simulation.results import Result
 from tidegate.simulation.summary import LEGEND, Table, tables
+from tidegate.text import inert
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #111; background: #fff; max-width: 900px;
@@ -19,14 +20,15 @@ th, td { padding: .25rem 1.4rem .25rem 0; text-align: left; border-bottom: 1px s
 
 
 def page(title: str, description: str, result: Result) -> str:
+    title, description = escape(inert(title)), escape(inert(description))
     sections = {f"Dependency {name}": dependency_plots(one) for name, one in result.dependencies.items()}
     sections["Backlog"] = backlog_plots(result)
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>Tidegate simulation: {escape(title)}</title><style>{_STYLE}</style>",
-            f"<h1>{escape(title)}</h1><p>{escape(description)}</p>",
+            f"<title>Tidegate simulation: {title}</title><style>{_STYLE}</style>",
+            f"<h1>{title}</h1><p>{description}</p>",
             *map(_table, tables(result)),
             f'<p class="note">{escape(" ".join(LEGEND))}</p>',
             *(f"<h2>{escape(heading)}</h2>{svg(plots)}" for heading, plots in sections.items()),

@@ -18,7 +18,7 @@ _MOST_CALLS = 20_000_000
 """The memory broker keeps every message, in about 200 bytes."""
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,100}$")]
-RateOrZero = Annotated[float, BeforeValidator(lambda value: 0 if value == 0 else per_second(value))]
+RateOrZero = Annotated[float, BeforeValidator(lambda value: per_second(value, or_zero=True))]
 S = TypeVar("S", bound=Schema)
 
 
@@ -122,14 +122,17 @@ class Scenario(Schema):
         return state
 
     def _calls(self) -> float:
-        total = 0.0
-        for start, end in self.phases():
-            models, sources = self.at(end - 1)
+        """Rates are straight lines between the ends of ramps, so each stretch counts as its middle."""
+        ramp_ends = [min(change.at + change.over, self.duration) for change in self.changes]
+        edges = sorted({0, self.duration, *(change.at for change in self.changes), *ramp_ends})
+        arriving, capacity = 0.0, dict.fromkeys(self.sources, 0.0)
+        for start, end in pairwise(map(_whole, edges)):
+            models, sources = self.at((start + end - 1) / 2)
             rates = [model.outside for model in models.values()] + [one.rate for one in sources.values()]
-            total += (end - start) * sum(rates)
-            for name, traffic in sources.items():
-                total += min(traffic.backlog, (end - start) * models[self.uses(name)].capacity)
-        return total
+            arriving += (end - start) * sum(rates)
+            for name in sources:
+                capacity[name] += (end - start) * models[self.uses(name)].capacity
+        return arriving + sum(min(one.backlog, capacity[name]) for name, one in self.sources.items())
 
 
 def built_in() -> list[str]:
