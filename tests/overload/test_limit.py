@@ -183,6 +183,33 @@ def test_a_dependency_that_thrashes_is_held_at_its_knee_until_that_moves():
     assert 110 <= median(caller.run(20, thrashing(120))[100:]) <= 130
 
 
+def test_a_dependency_that_stops_thrashing_gets_a_queue_again():
+    caller = Caller()
+    caller.run(30, thrashing(40))
+    assert median(caller.run(200, pool(40))) <= 43
+    caller.run(120, pool(40))
+    assert median(caller.run(30, pool(40))) >= 52
+
+
+def test_a_slightly_slower_dependency_is_not_cut_below_its_knee():
+    caller, random = Caller(), Random(0)
+
+    def noisy(factor):
+        return lambda in_flight: (factor * random.uniform(0.1, 1.9) * 10 * thrashing(300)(in_flight)[0], True)
+
+    caller.run(120, noisy(1))
+    assert median(caller.run(100, noisy(1.08))) >= 260
+
+
+def test_the_search_outlives_its_own_error(caplog):
+    caller = Caller()
+    caller.run(10, pool(20))
+    for _ in range(20):
+        caller.adaptive.update(Calls([caller.now], [-1.0], saturated=True), caller.now)
+    assert "begins again" in caplog.text
+    assert median(caller.run(20, pool(100))[100:]) >= 100
+
+
 def test_lone_slow_calls_leave_the_baseline_a_number():
     caller = Caller()
     caller.run(20, pool(30))
@@ -214,7 +241,7 @@ def test_a_slow_spell_that_has_passed_is_not_waited_out():
     assert max(limits[20:]) >= 50
 
 
-def test_a_replica_that_joins_lifts_the_cap():
+def test_a_replica_that_joins_ends_the_hold_at_the_knee():
     caller = Caller()
     caller.run(30, thrashing(40))
     caller.adaptive.hear([{"cut": 0, "measured": 0}])

@@ -1,10 +1,10 @@
 """Where on its curve to run a dependency."""
 
 import math
-from collections.abc import Sequence
 
-from tidegate.dependencies.baseline import NEAR, NO_QUEUE, Baseline
+from tidegate.dependencies.baseline import NEAR, Baseline
 from tidegate.dependencies.curve import RUNG, Curve
+from tidegate.dependencies.knee import Knee
 from tidegate.dependencies.window import Window
 
 TARGET = math.log(1.4)
@@ -13,10 +13,8 @@ _HIGHEST = math.log(1.65)
 """Leaves a fifth for noise under 2x."""
 _WORTH_A_QUEUE = 0.2
 """A slope of the curve: 3% more goodput from `TARGET` to `_HIGHEST`."""
-_LEANING = 0.05
-"""A slope that favours higher limits where the curve is level: a short queue shows when capacity grows."""
-_LIKELY, _UNLIKELY = 0.8, 0.3
-"""Chances of thrashing at which a cap is set, and lifted."""
+_LIKELY = 0.8
+"""The chance of thrashing at which the queue is given up. With no evidence it is 0.41."""
 _STEPS = range(-10, 5)
 """Rungs around the limit to choose from: down past a queue of 1.4x, and up as far as a trial's first step."""
 _GAIN = 0.2
@@ -24,45 +22,44 @@ _GAIN = 0.2
 
 
 class Aim:
-    """A latency, and a cap on the limit of a dependency that thrashes.
-
-    A lower target would not do for that: so near the baseline, its error would pass for a queue.
-    """
+    """A short queue; or the knee, for a dependency that thrashes."""
 
     def __init__(self, curve: Curve) -> None:
         self._curve = curve
-        self.target = TARGET
-        """Latency over the baseline, as a logarithm."""
-        self.cap = math.inf
-
-    def reset(self) -> None:
-        self.target, self.cap = TARGET, math.inf
-
-    def begin_anew(self) -> None:
-        """The dependency has changed."""
-        self.reset()
-        self._curve.forget()
+        self._queue = TARGET
+        self.knee: Knee | None = None
 
     @property
-    def capped(self) -> bool:
-        return self.cap < math.inf
+    def target(self) -> float:
+        """Latency over the baseline, as a logarithm."""
+        return self.knee.target if self.knee else self._queue
 
-    def revise(self, base: Baseline, usual: Window, tried: Sequence[Window]) -> None:
-        """A cap rises only toward limits that have just been `tried`, and falls only for a queue."""
-        limit, over = usual.limit, base.over(usual)
+    def reset(self) -> None:
+        self._queue, self.knee = TARGET, None
+
+    def doubt(self) -> None:
+        """Goes back to a queue, to see whether the dependency still thrashes."""
+        self.reset()
+        self._curve.forget(kept=0)
+
+    def begin_anew(self) -> None:
+        """The dependency has changed. One that thrashed is likely to do so still."""
+        self._queue = TARGET
+        self._curve.forget()
+        if self.knee:
+            self.knee.resume(moved=True)
+
+    def revise(self, base: Baseline, usual: Window) -> int | None:
+        """Returns the limit at the knee, if the dependency has just been found to thrash."""
+        limit = usual.limit
         limits = sorted({max(round(limit * math.exp(RUNG * step)), 1) for step in _STEPS} | {limit + 1})
         if (fit := self._curve.fit(limit, limits)) is None:
-            return
-        best, top = max(limits, key=lambda one: fit.goodputs[one] + _LEANING * math.log(one)), limits[-1]
-        idle = (one.limit for one in tried if base.over(one) < NO_QUEUE and not base.lossy(one))
-        if fit.thrashes < (_UNLIKELY if self.capped else _LIKELY):
-            self.cap = math.inf
-        elif not self.capped:
-            self.cap = best if best < top else math.inf
-        elif tried and (best := max([best, *idle])) > self.cap:
-            self.cap = min(best, max(self.cap + 1, round(math.sqrt(self.cap * tried[-1].limit))))
-        elif best < self.cap and (limit < self.cap or over > NO_QUEUE):
-            self.cap = best
-        if not self.capped and abs(over - self.target) < NEAR:
+            return None
+        best, top = max(limits, key=fit.goodputs.__getitem__), limits[-1]
+        if fit.thrashes >= _LIKELY and best < top:
+            self.knee = Knee(usual)
+            return best
+        if abs(base.over(usual) - self._queue) < NEAR:
             slope = (fit.goodputs[top] - fit.goodputs[limit]) / math.log(top / limit)
-            self.target = min(max(self.target + _GAIN * (slope - _WORTH_A_QUEUE), TARGET), _HIGHEST)
+            self._queue = min(max(self._queue + _GAIN * (slope - _WORTH_A_QUEUE), TARGET), _HIGHEST)
+        return None

@@ -72,10 +72,10 @@ class Curve:
         """For each rung: the mean of its windows' goodputs, and their weight."""
         self._odds = self._odds_before = {shape: shape.odds for shape in _SHAPES}
 
-    def forget(self) -> None:
-        """The knee has moved. The shape is likely to be the same."""
+    def forget(self, kept: float = 0.9) -> None:
+        """The knee has moved. `kept` is the chance that the shape has not."""
         self._points.clear()
-        self._odds_before = {shape: 0.9 * odds + 0.1 * shape.odds for shape, odds in self._odds.items()}
+        self._odds_before = {shape: kept * one + (1 - kept) * shape.odds for shape, one in self._odds.items()}
 
     def add(self, window: Window) -> None:
         # The end of a burst leaves permits unused, and lost calls would pass for a cliff.

@@ -16,8 +16,10 @@ _PATIENCE = 100
 """In usual latencies. Calls that hang hold their permits for much longer, and no wait would clear them."""
 _SILENCE = 4
 """Times the mean gap between two ends. A queue that is served at random is this silent once in 50 gaps."""
-_SCOUT_EVERY = 3
+_SCOUT = 3
 """In usual latencies: a scout that meets no queue is back well before the next."""
+_RARER = 1.5
+"""Each gap between scouts over the last. At a steady pace they may be all that it can serve."""
 
 
 class Drain:
@@ -38,13 +40,13 @@ class Drain:
     def run(self) -> Ticks[Window | None]:
         """Returns the first calls afterwards; or nothing, if there turned out to be no queue."""
         gauge, most, jam = self._gauge, self._gauge.limit, self._jam
-        least, scout_at = 2 if most > _ROOMY else 1, gauge.now
+        least, scout_at, gap = 2 if most > _ROOMY else 1, gauge.now, _SCOUT * max(jam.usual.turnover, TICK)
         while True:
             limit, running = max(math.floor(jam.rate * self._base.seconds), least), gauge.calls.in_flight
             if running <= limit or gauge.now >= self._deadline:
                 break
             if gauge.now >= scout_at and not self._timed_out:
-                scout_at = gauge.now + _SCOUT_EVERY * max(jam.usual.turnover, TICK)
+                scout_at, gap = gauge.now + gap, gap * _RARER
                 limit = max(running + 1 - math.floor(jam.rate * TICK), limit)
             gauge.set(min(limit, most))
             yield

@@ -37,6 +37,13 @@ class Gauge:
             self.unsettle()
         self.limit = limit
 
+    def ease(self, limit: float, seconds: float) -> Ticks[None]:
+        """Raises the limit evenly, so that the added calls do not arrive together."""
+        low, began = self.limit, self.now - TICK
+        while self.now - began < seconds:
+            self.set(round(low + (limit - low) * (self.now - began) / seconds))
+            yield
+
     def unsettle(self, seconds: float | None = None) -> None:
         """The load has just changed: calls that end soon say more about the old one."""
         self._changed, self._settled = self.now, self.now + (self.span if seconds is None else seconds)

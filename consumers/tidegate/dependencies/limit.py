@@ -5,8 +5,8 @@ A backlogged consumer sees no unloaded latency unless it goes looking, so the ba
 The search is one generator, which each tick advances.
 """
 
+import logging
 import math
-from collections.abc import Sequence
 
 from tidegate.dependencies.aim import TARGET, Aim
 from tidegate.dependencies.baseline import DOUBLE, NEAR, Baseline
@@ -14,10 +14,13 @@ from tidegate.dependencies.calls import Calls
 from tidegate.dependencies.drain import Drain
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.jam import Jam
+from tidegate.dependencies.knee import Knee
 from tidegate.dependencies.probe import probe
 from tidegate.dependencies.replicas import Replicas
 from tidegate.dependencies.trial import Trial
 from tidegate.dependencies.window import BRIEF, LONG, SLACK, Window
+
+log = logging.getLogger("tidegate")
 
 INITIAL = 10
 """Gentle on a pool of two, and six doublings from a pool of 500."""
@@ -70,7 +73,11 @@ class AdaptiveLimit:
             self._saturated_at = now
         self._gauge.feed(calls, now)
         self._watch_for_jam(calls)
-        next(self._search)
+        try:
+            next(self._search)
+        except Exception:
+            log.exception("The search for a concurrency limit failed, and begins again")
+            self._search, self._base = self._start(), None
         self.limit, self.latency = self._gauge.limit, self._gauge.latency
 
     def share(self) -> dict[str, float]:
@@ -83,7 +90,7 @@ class AdaptiveLimit:
     def hear(self, peers: list[dict[str, float]]) -> None:
         self._replicas.hear(peers)
         if self._replicas:
-            self._aim.reset()  # Replicas run no trials, so nothing would lift a cap.
+            self._aim.reset()  # One replica's limit moves latency too little to draw a curve.
         self._usual += (self._wanted - self._usual) / 3
         if self._busy and (mean := self._replicas.mean_limit):
             pull = min(max(mean / self._wanted, 0.5), 2) ** _PULL
@@ -136,7 +143,7 @@ class AdaptiveLimit:
             self._aim.begin_anew()
             self._stride = DOUBLE
             if window.samples and base.over(window) < DOUBLE:
-                self._move_to(max(rate * base.seconds * math.exp(TARGET), gauge.limit))
+                self._move_to(max(rate * base.seconds * math.exp(self._aim.target), gauge.limit))
             elif window.samples and (window.rate < rate / 2 or window.limit == 1) and not self._replicas:
                 # It is half idle and no quicker: slower, then, and not smaller.
                 self._move_to(min(rate * window.mean, before) * _PROBE_DEPTH)
@@ -158,7 +165,7 @@ class AdaptiveLimit:
             # After a stall the calls all end together. If most have not, they stand in a queue.
             stall = window.span < BRIEF and window.served > window.used / 2 and not self._grew_from
             # A dependency that thrashes may be past saving after a second look.
-            if base.over(window) > DOUBLE and stall and not self._aim.capped:
+            if base.over(window) > DOUBLE and stall and not self._aim.knee:
                 gauge.unsettle()
                 window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             if unmoved := bool(self._grew_from and not self._replicas and base.confirm(before, window)):
@@ -173,9 +180,9 @@ class AdaptiveLimit:
         creeping = self._grew_from and self._stride < DOUBLE and window.seconds < BRIEF
         if creeping or (base.compare(window) < 0 and not window.ample):
             return False
+        if self._aim.knee:
+            return self._aim.knee.decisive(base, window)
         excess = (base.over(window) - self._aim.target) / window.error
-        if window.limit >= self._aim.cap:
-            return excess > 2.5 or window.seconds > max(_REVISE_EVERY, 2 * window.span)
         return abs(excess) > 2.5 or window.error < 0.05 or window.seconds > max(LONG, 3 * window.span)
 
     def _steer(self, base: Baseline, window: Window, *, unmoved: bool = False) -> Ticks[None]:
@@ -184,7 +191,7 @@ class AdaptiveLimit:
         grew_from, self._grew_from = self._grew_from, 0
         # A first impression is of the calls that end first, so it errs low.
         doubt = target if unmoved else base.error if grew_from and not base.proven else 0
-        may_grow = window.limit < min(self._maximum, self._aim.cap) and now >= self._hold_until
+        may_grow = window.limit < self._maximum and now >= self._hold_until
         if window.hopeless and not grew_from:
             yield from self._halve(window)
         elif base.lossy(window):
@@ -201,6 +208,8 @@ class AdaptiveLimit:
                 base.learn(window)  # One call at a time stands in no queue of ours.
             elif over > DOUBLE:
                 yield from self._probe(base, window, window.used * math.exp(target - over))
+        elif self._aim.knee:
+            yield from self._hold(base, window, self._aim.knee)
         elif may_grow and over < min(target / 2 + doubt, target):
             self._grew_from, self._wanted = self._wanted, self._bounded(self._wanted * math.exp(self._stride))
             self._stride = min(2 * self._stride, DOUBLE)
@@ -210,35 +219,46 @@ class AdaptiveLimit:
     def _keep(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
         """Near capacity: corrects the limit by half its error, or runs the experiment that is due."""
         now, aim = self._gauge.now, self._aim
-        room, at_cap = aim.target - base.over(window), window.limit >= aim.cap
+        room = aim.target - base.over(window)
         self._stride = min(self._stride, aim.target / 2)
-        if base.proven and not self._replicas and now >= self._revise_at:
+        if now >= self._revise_at:
             self._revise(base, window)
+        if aim.knee:
+            return
         fitting = self._wanted * math.exp(min(room, self._stride if now >= self._hold_until else 0))
         if grew_from and room < 0:
             fitting = self._wanted = self._peak = max(fitting, grew_from)
         slid = fitting < _SLID * self._peak / math.exp(self._margin) and base.compare(window) > 0
         if slid or (now >= self._probe_at and window.mean > SLACK):
             yield from self._probe(base, window, fitting)
-        elif now >= self._trial_at and room > -NEAR and (room < NEAR or at_cap) and not self._replicas:
-            yield from self._try(base, window, at_cap=at_cap)
+        elif now >= self._trial_at and abs(room) < NEAR and not self._replicas:
+            yield from self._try(base, window)
         else:
             self._wanted = self._bounded(math.sqrt(self._wanted * fitting))
 
-    def _try(self, base: Baseline, window: Window, *, at_cap: bool) -> Ticks[None]:
+    def _hold(self, base: Baseline, window: Window, knee: Knee) -> Ticks[None]:
+        now, step = self._gauge.now, knee.step(base, window)
+        self._wanted = self._bounded(
+            self._wanted * math.exp(step if now >= self._hold_until else min(step, 0))
+        )
+        if knee.lost or now >= self._probe_at:
+            yield from self._probe(base, window, self._wanted)
+        elif knee.stale:
+            self._aim.doubt()
+
+    def _try(self, base: Baseline, window: Window) -> Ticks[None]:
         trial = Trial(self._gauge, base, window, self._maximum)
-        if (yield from trial.finds_room(at_cap=at_cap)):
+        if (yield from trial.finds_room()):
             self._aim.reset()
             self._stride = TARGET
             self._move_to(self._gauge.limit)
         else:
-            self._revise(base, window, trial.seen)
-            self._wanted = self._bounded(self._aim.cap if at_cap and self._aim.capped else self._wanted)
+            self._revise(base, window)
         self._trial_at = self._gauge.now + trial.rest
 
-    def _revise(self, base: Baseline, window: Window, tried: Sequence[Window] = ()) -> None:
-        self._aim.revise(base, window, tried)
-        self._peak = min(self._peak, self._aim.cap)
+    def _revise(self, base: Baseline, window: Window) -> None:
+        if base.proven and not self._replicas and (knee := self._aim.revise(base, window)):
+            self._move_to(knee)
         self._revise_at = self._gauge.now + _REVISE_EVERY
 
     def _halve(self, window: Window) -> Ticks[None]:
@@ -296,12 +316,15 @@ class AdaptiveLimit:
         rest = max(_PROBE_EVERY, _PROBE_REST * (gauge.now - began))
         unsure = shift > self._margin if self._replicas else surprise or base.error > NEAR
         self._probe_at = gauge.now + (rest / 3 if unsure else max(_PROBE_EVERY, rest / max(len(windows), 1)))
+        if self._aim.knee:
+            self._aim.knee.resume(moved=len(windows) > 1)
+            yield from gauge.ease(self._wanted, base.seconds)
 
     def _move_to(self, limit: float) -> None:
         self._wanted = self._peak = self._usual = self._bounded(limit)
 
     def _bounded(self, limit: float) -> float:
-        return min(max(limit, 1), self._maximum, self._aim.cap)
+        return min(max(limit, 1), self._maximum)
 
 
 def _first_impression(window: Window) -> bool:

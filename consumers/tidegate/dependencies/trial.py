@@ -14,8 +14,6 @@ _LONGEST_REST = 6
 """In a trial's steps: about 10 s, or 20 calls' time, which is how soon new capacity is to be found."""
 _DOWN = 1.2
 _UP = 1.15
-_OVER_CAP = 1.08
-"""A first step that a dependency which thrashes comes back from quickly."""
 _FAR = 1.3
 """The longest step, and how far up there must be no queue for the capacity to have grown."""
 _GONE = 0.15
@@ -31,32 +29,30 @@ class Trial:
         self._usual = usual
         self._maximum = maximum
         self._longest = max(LONG, 3 * gauge.span)
-        self.seen: list[Window] = []
+        self._seen: list[Window] = []
 
     @property
     def rest(self) -> float:
         """Seconds until the next trial."""
-        best = max(window.goodput for window in self.seen)
-        lost = sum(window.seconds * (1 - math.exp(window.goodput - best)) for window in self.seen)
+        best = max(window.goodput for window in self._seen)
+        lost = sum(window.seconds * (1 - math.exp(window.goodput - best)) for window in self._seen)
         return max(
             _EVERY,
-            sum(window.seconds for window in self.seen),
+            sum(window.seconds for window in self._seen),
             min(lost / _COST, _LONGEST_REST * self._longest),
         )
 
-    def finds_room(self, *, at_cap: bool) -> Ticks[bool]:
+    def finds_room(self) -> Ticks[bool]:
         """Whether there is no queue after all: the capacity has grown, or the baseline was too low."""
-        first, limit = self._usual, self._usual.limit
-        if not at_cap:
-            first = yield from self._measure(max(min(round(limit / _DOWN), limit - 1), 1))
-            if self._upset(first):
-                return False
-        step = _OVER_CAP if at_cap else _UP
+        limit, step = self._usual.limit, _UP
+        first = yield from self._measure(max(min(round(limit / _DOWN), limit - 1), 1))
+        if self._upset(first):
+            return False
         while True:
             limit = min(max(round(limit * step), limit + 1), self._maximum)
             higher = yield from self._measure(limit)
             followed = higher.score - first.score >= math.log(limit / first.limit) / 2
-            if (not self._idle(higher) if at_cap else followed) or not self._usable(higher):
+            if followed or not self._usable(higher):
                 return False
             if self._shows_room(first, higher):
                 return True
@@ -67,7 +63,7 @@ class Trial:
     def _shows_room(self, first: Window, higher: Window) -> bool:
         far = self._idle(higher) and higher.limit >= _FAR * self._usual.limit
         gone = self._base.over(higher) < min(TARGET / 2, self._base.over(first) - _GONE)
-        return far or gone or any(self._base.confirm(one, higher) for one in reversed([first, *self.seen]))
+        return far or gone or any(self._base.confirm(one, higher) for one in reversed([first, *self._seen]))
 
     def _idle(self, window: Window) -> bool:
         return self._base.over(window) < min(
@@ -96,5 +92,5 @@ class Trial:
 
         self._gauge.set(limit)
         self._gauge.unsettle()
-        self.seen.append((yield from self._gauge.watch(enough, self._longest)))
-        return self.seen[-1]
+        self._seen.append((yield from self._gauge.watch(enough, self._longest)))
+        return self._seen[-1]
