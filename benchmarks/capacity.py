@@ -2,7 +2,7 @@
 
 python -m benchmarks.capacity [SCENARIO ...] [--seed N] [--seeds N] [--no-fixed]
 python -m benchmarks.capacity --one-limit
-python -m benchmarks.capacity --random 20 [--seed N]
+python -m benchmarks.capacity --random 20 [--seed N] [--lead SECONDS]
 """
 
 import argparse
@@ -51,15 +51,21 @@ def figures(scenario, seed, limit=None):
     return Figures(share(result.seconds), min(goodput), max(latency), *max(reached), level)
 
 
+def knee(scenario, model):
+    """The fixed limit that just keeps the dependency busy."""
+    lead = max(traffic.lead for traffic in scenario.sources.values())
+    return model.capacity / (1 - model.errors) * (lead + model.call_time) / scenario.replicas
+
+
 def best_fixed(scenario, seed):
     """Of the limits at and near each phase's knee, the one with the best worst phase."""
     models = [scenario.at(start).dependencies["api"] for start, _ in scenario.phases()]
     if len(models) == 1:  # Nothing changes under a fixed limit, so a part says as much as the whole.
         duration = min(scenario.duration, max(60, 150 * models[0].call_time))
         scenario = scenario.model_copy(update={"duration": duration})
-    knees = {model.capacity / (1 - model.errors) * model.call_time / scenario.replicas for model in models}
+    knees = {knee(scenario, model) for model in models}
     factors = (0.85, 1, 1.4) if len(knees) > 1 else (1, 1.4)
-    limits = sorted({math.ceil(knee * factor - 1e-6) for knee in knees for factor in factors})
+    limits = sorted({math.ceil(one * factor - 1e-6) for one in knees for factor in factors})
     runs = {limit: figures(scenario, seed, limit) for limit in limits}
     return max(runs.items(), key=lambda run: (round(min(run[1].goodput, 1), 2), -run[1].latency))
 
@@ -69,9 +75,8 @@ def attainable(scenario, seed):
     best = []
     for start, end in scenario.phases():
         alone = {"dependencies": scenario.at(start).dependencies, "changes": [], "duration": end - start}
-        model = alone["dependencies"]["api"]
-        knee = model.capacity * model.call_time
-        limits = {max(1, round(knee * factor)) for factor in (0.85, 1, 1.15, 1.4)}
+        busy = knee(scenario, alone["dependencies"]["api"])
+        limits = {max(1, round(busy * factor)) for factor in (0.85, 1, 1.15, 1.4)}
         best.append(max(figures(scenario.model_copy(update=alone), seed, limit).goodput for limit in limits))
     return min(best)
 
@@ -86,7 +91,7 @@ def one_limit(seed):
         print(f"limit {limit}: at most {worst:.0%}", flush=True)
 
 
-def drawn(random):
+def drawn(random, lead=0):
     """A backlog on a random dependency, whose workers, speed or distance then change."""
 
     def between(low, high):
@@ -116,16 +121,16 @@ def drawn(random):
     values = {
         "duration": 2 * phase,
         "dependencies": {"api": model | {"timeout": slowest * between(15, 100)}},
-        "sources": {"jobs": {"backlog": 10**9}},
+        "sources": {"jobs": {"backlog": 10**9, "lead": lead}},
         "changes": [{"at": phase, "dependencies": {"api": change}}],
     }
     return Scenario.check(values, "A random scenario")
 
 
-def at_random(count, seed):
+def at_random(count, seed, lead):
     runs = []
     for number in range(seed, seed + count):
-        scenario = drawn(Random(number))
+        scenario = drawn(Random(number), lead)
         runs.append(figures(scenario, number))
         print(f"random {number}: {runs[-1]}", flush=True)
         if runs[-1].goodput < 0.9:
@@ -154,11 +159,12 @@ def main():
     parser.add_argument("--only-fixed", action="store_true")
     parser.add_argument("--one-limit", action="store_true")
     parser.add_argument("--random", type=int)
+    parser.add_argument("--lead", type=float, default=0, help="Work before each random scenario's calls.")
     options = parser.parse_args()
     if options.one_limit:
         one_limit(options.seed)
     elif options.random:
-        at_random(options.random, options.seed)
+        at_random(options.random, options.seed, options.lead)
     elif options.seeds:
         for name in options.scenarios:
             seeds = range(options.seed, options.seed + options.seeds)

@@ -7,7 +7,7 @@ from tidegate.simulation.results import quantile, share
 from tidegate.simulation.run import simulate
 from tidegate.simulation.scenario import Scenario, built_in, load_scenario
 
-QUICK = {"capacity-drop", "slowdown", "tiny", "thrashing", "too-many-requests"}
+QUICK = {"capacity-drop", "late-calls", "slowdown", "tiny", "thrashing", "too-many-requests"}
 
 
 def run(name, duration=None, **settings):
@@ -100,3 +100,20 @@ def test_changes_a_second_apart_stay_apart():
     fields = {"duration": 4, "dependencies": {"db": {}}, "sources": {"s": {"rate": 10}}}
     scenario = Scenario.check(fields | {"changes": [{"at": 1.5}, {"at": 2.5}]}, "Scenario")
     assert [phase.end for phase in simulate(scenario).dependencies["db"].phases] == [2, 3, 4]
+
+
+def after_change(model, change, seconds):
+    """The seconds of a backlog's second phase."""
+    changes = [{"at": seconds, "dependencies": {"api": change}}]
+    fields = {"dependencies": {"api": model}, "sources": {"jobs": {"backlog": 10**6}}, "changes": changes}
+    return simulate(Scenario(duration=2 * seconds, **fields)).dependencies["api"].seconds[seconds:]
+
+
+def test_a_distant_dependency_that_thrashes_is_not_tipped_over():
+    model = {"workers": 40, "service": 0.4, "spread": 0.1, "thrash": 0.5, "timeout": 30}
+    assert share(after_change(model, {"network": 0.8}, 120)[60:]) >= 0.9
+
+
+def test_scouts_do_not_keep_a_queue_alive():
+    model = {"workers": 9, "service": 0.08, "thrash": 0.5, "timeout": 6}
+    assert share(after_change(model, {"workers": 1}, 40)[20:]) >= 0.7

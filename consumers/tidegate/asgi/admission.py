@@ -34,8 +34,8 @@ class Admission:
     def run(self) -> Self:
         return self
 
-    def hand_over(self, bulkhead: Bulkhead) -> bool:
-        return False
+    def hand_over(self, bulkhead: Bulkhead) -> None:
+        """A request starts with no permit."""
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         pass

@@ -1,8 +1,6 @@
 """The permits of one dependency: who may call it now, and what its calls have shown."""
 
 import asyncio
-import heapq
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +8,9 @@ from typing import NamedTuple
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker, Witness
 from tidegate.dependencies.calls import TICK, Calls
+from tidegate.dependencies.door import Door
 from tidegate.dependencies.limit import AdaptiveLimit
+from tidegate.dependencies.line import Line
 from tidegate.dependencies.rate import Bucket
 from tidegate.outcomes import Overloaded, Refused
 from tidegate.overload.levels import PRIORITIES
@@ -39,6 +39,7 @@ class Bulkhead:
         self.name = name
         self.settings = settings
         self.adaptive = AdaptiveLimit(settings.max_concurrency) if settings.adaptive else None
+        self.door = Door(self.adaptive.limit if self.adaptive else math.inf)
         self.ceiling = settings.max_concurrency
         """An operator may lower this, or raise it when the limit is fixed."""
         self.limit = self._target()
@@ -61,18 +62,17 @@ class Bulkhead:
         self._clock = clock
         self._paused_until = 0.0
         self._contested = False
-        self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._arrivals = itertools.count()
+        self._line = Line()
         self._timer: asyncio.TimerHandle | None = None
 
     def admits(self, now: float, rank: int, route: object = None) -> bool:
-        behind = self._waiters and self._waiters[0][0] <= rank
+        behind = self._line.waiters and self._line.waiters[0][0] <= rank
         return not (behind or self._reserved(now, rank, route)) and self._open_now(now)
 
     def reserve(self, reservation: Reservation) -> None:
         # Where one route reserves, all must: it would otherwise get every permit that comes free.
         self._contested |= reservation.needs_others
-        if (self._contested or self._waiters) and (
+        if (self._contested or self._line.waiters) and (
             self.reservation is None or self.reservation.rank > reservation.rank
         ):
             self.reservation, self.guarded = reservation, True
@@ -87,8 +87,13 @@ class Bulkhead:
 
     def release(self) -> None:
         self.in_flight -= 1
-        if self._waiters:
-            self._grant()
+        if self._line.waiters:
+            self._line.serve(self._grant)
+
+    def give_back(self) -> None:
+        """Release a permit, and tell the scheduler."""
+        self.release()
+        self.on_room()
 
     async def acquire(self, rank: int, wait: float | None) -> None:
         """Take a permit, behind higher priorities and earlier callers, or raise `Refused`."""
@@ -99,19 +104,9 @@ class Bulkhead:
         if wait is not None and (self.breaker.is_open or self._paused_until - now > wait):
             raise self._refusal(now)
         self.calls.saturated |= self.in_flight >= self.limit
-        granted = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiters, (rank, next(self._arrivals), granted))
         self.guarded = True
-        try:
-            async with asyncio.timeout(wait):
-                await granted
-        except BaseException as error:
-            if granted.done() and not granted.cancelled():
-                self.release()
-                self.on_room()
-            if isinstance(error, TimeoutError):
-                raise self._refusal(self._clock.now()) from None
-            raise
+        if not await self._line.wait(rank, wait, self.give_back):
+            raise self._refusal(self._clock.now())
 
     def succeeded(self, starts: list[float], latencies: list[float]) -> None:
         self.calls.starts += starts
@@ -131,6 +126,8 @@ class Bulkhead:
         self.calls.push_backs.append(started)
         # Refusals are instant, so without this the whole buffer would be refused before the next tick.
         self.limit = max(1, min(self.limit, self.in_flight - 1))
+        if self.adaptive and self.door.inside:
+            self.door.limit = max(1, min(self.door.limit, self.door.inside - 1))
         if self.in_flight <= 1:
             self._paused_until = self._clock.now() + min(retry_after or _PUSH_BACK_PAUSE, LONGEST_PAUSE)
             self.guarded = True
@@ -152,20 +149,21 @@ class Bulkhead:
         if self.adaptive is not None:
             # Under an operator's ceiling it would grow unseen, and let all that through when the order ends.
             calls.saturated &= self.ceiling >= self.adaptive.limit
-            self.adaptive.update(calls, now)
+            self.adaptive.update(self.door.seen_inside(calls), now)
+            self.door.set(self.adaptive.limit)
         self.limit = self._target()
         if self.breaker.doubting:
             self.breaker.review(now, self.latency, self.waiting)
-        if self._waiters:
-            self._waiters = sorted(waiter for waiter in self._waiters if not waiter[2].done())
-            self._grant()
+        if self._line.waiters:
+            self._line.tidy()
+            self._line.serve(self._grant)
             self.calls.saturated = self.in_flight >= self.limit
         shut = self.breaker.is_open or now < self._paused_until
-        self.guarded = bool(shut or self.bucket or self._waiters or self.reservation)
+        self.guarded = bool(shut or self.bucket or self._line.waiters or self.reservation)
         return calls
 
     def _target(self) -> int:
-        return min(self.ceiling, self.adaptive.limit) if self.adaptive else self.ceiling
+        return min(self.ceiling, self.adaptive.limit + self.door.ahead) if self.adaptive else self.ceiling
 
     def _reserved(self, now: float, rank: int, route: object) -> bool:
         reservation = self.reservation
@@ -187,19 +185,15 @@ class Bulkhead:
 
     def _reopen(self) -> None:
         self._timer = None
-        self._grant()
+        self._line.serve(self._grant)
         self.on_room()
 
-    def _grant(self) -> None:
+    def _grant(self, rank: int) -> bool:
         now = self._clock.now()
-        while self._waiters:
-            rank, _, granted = self._waiters[0]
-            if not granted.done():
-                if self.in_flight >= self.limit or self._reserved(now, rank, None) or not self._open_now(now):
-                    return
-                self._take_alone(now)
-                granted.set_result(None)
-            heapq.heappop(self._waiters)
+        if self.in_flight >= self.limit or self._reserved(now, rank, None) or not self._open_now(now):
+            return False
+        self._take_alone(now)
+        return True
 
     def _take_alone(self, now: float) -> None:
         if self.breaker.is_open:

@@ -7,6 +7,7 @@ from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Protocol
 
 from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.door import PATIENCE
 from tidegate.errors import ConfigError, TidegateError
 from tidegate.outcomes import Defer, Park, Refused
 from tidegate.overload.levels import PRIORITIES, Level, Priority
@@ -25,8 +26,11 @@ class Run(Protocol):
     @property
     def rank(self) -> int: ...
 
-    def hand_over(self, bulkhead: Bulkhead) -> bool:
-        """Give up the permit that the scheduler took, if it is still held."""
+    def hand_over(self, bulkhead: Bulkhead) -> tuple[float, float] | None:
+        """Give up the permit that the scheduler took, if it is still held.
+
+        Returns when the run began, and its deadline.
+        """
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         """Time the dependency's call from now on, or with `None` stop timing it."""
@@ -82,10 +86,11 @@ class Call:
         self._bulkhead = self._governor.bulkheads[dependency.name]
         self._priority = priority
         self._wait = (self._bulkhead.settings.timeout or _DEFAULT_WAIT) if wait is ... else wait
+        self._patience = PATIENCE if wait is None or wait is ... else wait
         self._runner = RUNNER.get()
         self._run: Run | None = None
         self._timeout: asyncio.Timeout | None = None
-        self._started = 0.0
+        self._started = self._away = 0.0
 
     async def __aenter__(self) -> None:
         await self._begin()
@@ -125,16 +130,27 @@ class Call:
 
     async def _begin(self) -> None:
         run = self._run = self._runner.run() if self._runner else None
-        if run is None or not run.hand_over(self._bulkhead):
-            rank = run.rank if run and not self._priority else PRIORITIES.index(self._priority or "default")
-            await self._bulkhead.acquire(rank, self._wait)
-        self._started = self._governor.clock.now()
+        bulkhead, clock = self._bulkhead, self._governor.clock
+        rank = run.rank if run and not self._priority else PRIORITIES.index(self._priority or "default")
+        if run is None or not (times := run.hand_over(bulkhead)):
+            await bulkhead.acquire(rank, self._wait)
+            patience = 0.0
+        else:
+            (began, deadline), now = times, clock.now()
+            self._away, patience = now - began, min(self._patience, (deadline - now) / 4)
+        try:
+            await bulkhead.door.enter(rank, patience)
+        except BaseException:
+            bulkhead.give_back()
+            raise
+        self._started = clock.now()
 
     def _end(self, error: BaseException | None) -> None:
         bulkhead, started = self._bulkhead, self._started
         try:
             if error is None:
                 bulkhead.succeeded([started], [self._governor.clock.now() - started])
+                bulkhead.door.away(self._away)
                 if self._run is not None:
                     self._run.call_succeeded(bulkhead)
             elif isinstance(error, Park | Defer | Refused):
@@ -144,8 +160,8 @@ class Call:
             else:
                 bulkhead.call_failed(error, started)
         finally:
-            bulkhead.release()
-            bulkhead.on_room()
+            bulkhead.door.leave()
+            bulkhead.give_back()
 
     def _on_loop(self, step: Callable[[], Coroutine[None, None, None]]) -> None:
         if asyncio._get_running_loop() is not None:

@@ -29,15 +29,15 @@ class Run:
         self._runner = runner
         self._job = job
 
-    def hand_over(self, bulkhead: Bulkhead) -> bool:
+    def hand_over(self, bulkhead: Bulkhead) -> tuple[float, float] | None:
         route = self._job.route
         route.blame.calls(bulkhead)
         if bulkhead in self.handed_over or bulkhead not in route.bulkheads:
-            return False
+            return None
         route.marks_calls()
         self.handed_over.add(bulkhead)
         self.limit_thread(None)
-        return True
+        return self._runner.started, self._runner.deadline
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         runner = self._runner

@@ -93,6 +93,8 @@ class Route:
         self._instants, self._instant = 0, (0.0, 0.0)
         self._retry_credit = 0.0
         self._unchecked = False
+        self._marked: Sequence[Bulkhead] = ()
+        self.whole_call.door.whole_calls[own] = lambda: own.in_flight
         self.set_gate()
 
     @property
@@ -121,7 +123,7 @@ class Route:
         if guarded:
             self._aim_probe(now)
         checked = self.screening or self._capped
-        self._unchecked = not (guarded or checked) and len(self._scheduler.active) == 1
+        self._unchecked = not (guarded or checked or self._marked) and len(self._scheduler.active) == 1
         job = self._next(now) if checked else self.queue.pop(now)
         if job is not None:
             job.busy = True
@@ -151,7 +153,7 @@ class Route:
         """Find out whether `follow` may pass on the permits of jobs that have waited."""
         self._unchecked = (
             # A gate may spend a tenant's probe on a job, which `put_back` could not return.
-            not (self.screening or self._capped or self.queue.gate)
+            not (self.screening or self._capped or self._marked or self.queue.gate)
             and self._scheduler.serves_only(self)
             and not any(one.guarded or one.in_flight > one.limit * share for one, share in self.needs)
         )
@@ -164,6 +166,9 @@ class Route:
         self.queue.push_front(job)
 
     def release(self, job: Job, elapsed: float, handed_over: Collection[Bulkhead] = ()) -> None:
+        for bulkhead in self._marked:
+            if bulkhead not in handed_over:
+                bulkhead.door.away(elapsed)
         for bulkhead in self.bulkheads:
             if bulkhead.guarded or handed_over:
                 if bulkhead not in handed_over:
@@ -201,7 +206,8 @@ class Route:
 
     def marks_calls(self) -> None:
         """From now on only `call()` blocks are the dependency's calls."""
-        self.whole_call, self.timeout = self.own, self.settings.timeout
+        self.whole_call.door.whole_calls.pop(self.own, None)
+        self.whole_call, self.timeout, self._marked = self.own, self.settings.timeout, self.bulkheads[:-1]
 
     def timed_out(self, after: float) -> None:
         """Until a run has ended, the handler may be one that reaches its `call()` late: allow more time."""

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, nullcontext
 from functools import cache
 from typing import Any
 
 import looptime
 
 from tidegate.app import App, ConfigFile
+from tidegate.dependencies.dependency import Dependency
 from tidegate.overload.thresholds import DEFAULTS
 from tidegate.settings import sections_for
 from tidegate.simulation.results import DependencyResult, Result, Second, SourceResult, quantile
@@ -95,7 +96,7 @@ class _Simulation:
         for name, model in scenario.dependencies.items():
             app.dependency(name, timeout=model.timeout)
         for source, traffic in scenario.sources.items():
-            handler = self._handler(source)
+            handler = self._handler(source, app.dependencies[scenario.uses(source)])
             app.handler(source, name=source, priority=traffic.priority, uses=scenario.uses(source))(handler)
         # Settings written for a real service also name things that the scenario leaves out.
         given, kept = app.configure(config), {}
@@ -113,11 +114,15 @@ class _Simulation:
         app.configure(config, group=_GROUP, metrics=None, grace=0, **kept)
         return app
 
-    def _handler(self, source: str) -> Callable[[bytes], Any]:
-        service, result = self._services[self._scenario.uses(source)], self._result.sources[source]
+    def _handler(self, source: str, dependency: Dependency) -> Callable[[bytes], Any]:
+        service, result = self._services[dependency.name], self._result.sources[source]
+        lead = self._scenario.sources[source].lead
 
         async def handle(body: bytes) -> None:
-            await service.call()
+            if lead:
+                await asyncio.sleep(lead * self._random.uniform(0.5, 1.5))
+            async with dependency.call() if lead else nullcontext():
+                await service.call()
             result.handled += 1
             if published := float(body):
                 result.waits.append(self._loop.time() - published)

@@ -60,6 +60,7 @@ class Traffic(Schema):
     priority: Word[Priority] = "default"
     backlog: int = Field(0, ge=0, le=10**12, description="Messages that are waiting at the start.")
     rate: RateOrZero = Field(0, description="Messages that arrive, at random moments.")
+    lead: Duration = Field(0, description="Mean time of the handler's other work, before its `call()` block.")
 
 
 class Change(Schema):
