@@ -54,6 +54,24 @@ async def test_urgent_work_does_not_wait_for_running_background_work(app):
         assert sources(harness)["backlog"] > 0.85 * 20 * 11
 
 
+@pytest.mark.parametrize("order", [("high", "background"), ("background", "high")])
+async def test_a_queue_raises_the_level_only_of_lower_priorities_on_its_dependency(app, order):
+    db, levels = app.dependency("db", max_concurrency=2, adaptive=False), {}
+
+    async def handle(body: bytes, ctx: Context):
+        levels[ctx.message.source] = max(ctx.level, levels.get(ctx.message.source, Level.NORMAL))
+        await asyncio.sleep(0.2)
+
+    for priority in order:
+        app.handler([f"idle-{priority}", priority], name=priority, priority=priority, uses=db)(handle)
+    app.handler("apart", priority="background", max_concurrency=1)(handle)
+    async with Harness(app) as harness:
+        for source in ["high", "background", "apart"] * 200:
+            harness.put(source, b"x")
+        await harness.advance(4.5)
+    assert levels == {"high": Level.NORMAL, "background": Level.ELEVATED, "apart": Level.NORMAL}
+
+
 async def test_a_slow_dependency_pauses_background_work_until_it_heals(app):
     db, delay = app.dependency("db", max_concurrency=20), 0.02
 

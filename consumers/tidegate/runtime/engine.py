@@ -13,7 +13,7 @@ from tidegate.router import check_sharing
 from tidegate.runtime.calling import Middleware, binder, caller
 from tidegate.runtime.intake import Intake
 from tidegate.runtime.settlement import Observer
-from tidegate.runtime.steering import Steering
+from tidegate.runtime.steering import Levels, Steering
 from tidegate.runtime.workers import Workers
 from tidegate.scheduling.batches import BatchRoute
 from tidegate.scheduling.caps import TenantRules
@@ -46,9 +46,9 @@ class Engine:
         self.handlers = list(handlers)
         self.intakes: dict[str, Intake] = {}
         self.routes: list[Route] = []
+        self.subjects: dict[Route, list[str]] = {}
         self.workers = Workers(self.clock, self._collect)
         self.steering = Steering(governor, self.workers.scheduler)
-        self.subjects: dict[Route, list[str]] = {}
         """Whose levels each route takes on."""
         self.stopping = False
         self.middleware = list(middleware)
@@ -104,11 +104,8 @@ class Engine:
             )
             route.bind = binder(route.handler, self.middleware, batched=batched)
             self.workers.add(route, intake.settlement)
+            self.subjects[route] = self.steering.add(route)
         self.routes += routes
-        for route in self.routes:
-            # A new route can only add to the subjects of those below it.
-            if route not in self.subjects or any(new.rank < route.rank for new in routes):
-                self.subjects[route] = self.steering.subjects(route, self.routes)
         self._split_buffer()
         return intake
 
@@ -118,7 +115,7 @@ class Engine:
         intake.window.shut()
         now = self.clock.now()
         for route in intake.routes:
-            self.steering.steer(route, self.subjects[route], now)
+            self.steering.steer(route, now, {})
         intake.pacing.resize(now)
 
     async def stop(self, grace: float) -> None:
@@ -208,12 +205,13 @@ class Engine:
     def _steer(self, now: float) -> None:
         self._ticks += 1
         everything = not self._ticks % _IDLE_TICKS or self.governor.level(self.governor.bulkheads)
+        levels: Levels = {}
         for intake in self.intakes.values():
             holding = intake.holding
             busy = holding is not None and (holding.held or holding.assignment.lanes or holding.countdown > 0)
             if everything or busy or intake.offered != self._offered.get(intake):
                 self._offered[intake] = intake.offered
-                self.steer(intake, now)
+                self.steer(intake, now, levels)
         if not self._ticks % _IDLE_TICKS:
             self._rules.forget_idle(now)
         if not self._ticks % _TRIM_TICKS:
@@ -221,10 +219,10 @@ class Engine:
         if self.workers.scheduler.active:
             self.workers.wake()
 
-    def steer(self, intake: Intake, now: float) -> None:
+    def steer(self, intake: Intake, now: float, levels: Levels | None = None) -> None:
         """Bring one source in line with the levels and orders of this moment."""
         for route in intake.routes:
-            self.steering.steer(route, self.subjects[route], now)
+            self.steering.steer(route, now, {} if levels is None else levels)
         # Pacing goes first: it must see tenants that are held back as not ready.
         intake.pacing.tick(now)
         for route in intake.routes:

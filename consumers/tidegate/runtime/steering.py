@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.overload.governor import Governor
-from tidegate.overload.levels import PRIORITIES
+from tidegate.overload.levels import PRIORITIES, Level
 from tidegate.overload.policy import REDUCED_SHARE
 from tidegate.reasons import Reason
 from tidegate.scheduling.route import Route
@@ -17,6 +17,26 @@ log = logging.getLogger("tidegate")
 _URGENT_RESERVE = 0.1
 
 
+class _Kind:
+    """Routes of one priority with the same dependencies, such as all the sources of one pattern."""
+
+    def __init__(self, rank: int, bulkheads: Sequence[Bulkhead]) -> None:
+        self.rank = rank
+        self.bulkheads = frozenset(bulkheads)
+        self.subjects = [bulkhead.name for bulkhead in bulkheads]
+        self.queues: list[str] = []
+        self.below: list[_Kind] = []
+
+    def outrank(self, other: "_Kind") -> None:
+        """Passes on its queues' levels, if the other is below it and shares a dependency."""
+        if self.rank < other.rank and self.bulkheads & other.bulkheads:
+            self.below.append(other)
+            other.subjects += self.queues
+
+
+Levels = dict[_Kind, Level]
+
+
 class Steering:
     def __init__(self, governor: Governor, scheduler: Scheduler) -> None:
         self.paused_sources: Collection[str] = ()
@@ -26,6 +46,24 @@ class Steering:
         self._governor = governor
         self._scheduler = scheduler
         self._handled: dict[Route, int] = {}
+        self._kind_of: dict[Route, _Kind] = {}
+        self._kinds: dict[tuple[object, ...], _Kind] = {}
+
+    def add(self, route: Route) -> list[str]:
+        """Returns whose levels it takes on: its dependencies', and the queues above it that share one.
+
+        The list grows as routes are added.
+        """
+        if (kind := self._kinds.get(key := (route.rank, *route.bulkheads))) is None:
+            kind = self._kinds[key] = _Kind(route.rank, route.bulkheads)
+            for other in self._kinds.values():
+                other.outrank(kind)
+                kind.outrank(other)
+        self._kind_of[route] = kind
+        kind.queues.append(_queue(route))
+        for other in kind.below:
+            other.subjects.append(_queue(route))
+        return kind.subjects
 
     def observe(self, routes: Sequence[Route], now: float) -> None:
         """Note who wants each dependency, and how long their work has waited."""
@@ -39,21 +77,19 @@ class Steering:
                     bulkhead.waiting += held
                     if route.paused is not Reason.OPERATOR:
                         bulkhead.wanted[route.rank] = now
-                if any(other.rank > route.rank and _share(route, other) for other in routes):
+                if self._kind_of[route].below:
                     ring = () if route.paused else route.queue.ring
                     age = now - min((tenant.ready[0].arrived for tenant in ring), default=now)
                     # Waiting for its own limit or keys, it would gain nothing from others' yielding.
                     contends = any(_contended(bulkhead, now) for bulkhead in route.bulkheads[:-1])
                     self._governor.classifier.read(_queue(route), {"queue_age": age if contends else 0}, now)
 
-    def subjects(self, route: Route, routes: Sequence[Route]) -> list[str]:
-        """Whose levels a route takes on: its dependencies', and the queues above it that share one."""
-        above = [_queue(other) for other in routes if other.rank < route.rank and _share(route, other)]
-        return [bulkhead.name for bulkhead in route.bulkheads] + above
-
-    def steer(self, route: Route, subjects: Sequence[str], now: float) -> None:
-        governor = self._governor
-        route.level = governor.level(subjects)
+    def steer(self, route: Route, now: float, levels: Levels) -> None:
+        """`levels` keeps what has been worked out at this moment, for the routes that follow."""
+        governor, kind = self._governor, self._kind_of[route]
+        if kind not in levels:
+            levels[kind] = governor.level(kind.subjects)
+        route.level = levels[kind]
         route.policy = governor.policy[route.level]
         priority = PRIORITIES[route.rank]
         action = governor.action(route.level, route.rank, route.bulkheads)
@@ -74,7 +110,7 @@ class Steering:
                 log.info("Resumed %s at %s", name, route.level)
             else:
                 self._scheduler.delist(route)
-                why = f"{priority} at {route.level}, from {governor.cause(subjects)}"
+                why = f"{priority} at {route.level}, from {governor.cause(kind.subjects)}"
                 log.warning(
                     "Paused %s (%s)", name, paused if paused is Reason.OPERATOR else f"{paused}: {why}"
                 )
@@ -82,10 +118,6 @@ class Steering:
 
 def _queue(route: Route) -> str:
     return f"queue:{route.source}:{route.handler.name}"
-
-
-def _share(route: Route, other: Route) -> bool:
-    return any(bulkhead in other.bulkheads for bulkhead in route.bulkheads)
 
 
 def _contended(bulkhead: Bulkhead, now: float) -> bool:
