@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple, Protocol
 
@@ -22,6 +23,8 @@ _SMALLEST_BATCH = 10
 _LONGEST_YIELD = 1.0
 # For a batch to reach the workers, before their answer may double the next.
 _TO_ARRIVE = 0.01
+# Asking takes five round trips, so workers that keep up with the largest batch are believed for this long.
+_BELIEVED_FOR = 0.05
 
 
 class Resolved(NamedTuple):
@@ -65,11 +68,12 @@ class WorkersPace:
         self._about = Question(source=source, tenant=tenant)
         self._size = _SMALLEST_BATCH // 2
         self._nobody = False
+        self._ask_at = -math.inf
 
     async def next_batch(self, waiting: Callable[[str], None]) -> int:
         now = running_clock().now
         began, held_back = now(), False
-        while not self._nobody:
+        while not self._nobody and began >= self._ask_at:
             await asyncio.sleep(TICK if held_back else _TO_ARRIVE * (self._size < _LARGEST_BATCH))
             roll = await self._desk.ask(about=self._about)
             findings = [each.finding for each in roll.answers if each.finding and each.replay is None]
@@ -81,6 +85,8 @@ class WorkersPace:
             kind = kind_of(worst) if worst else Kind.BLOCKED
             if kind in (Kind.CLEAR, Kind.RESTING):
                 self._size = self._size if held_back else min(2 * self._size, _LARGEST_BATCH)
+                if self._size == _LARGEST_BATCH and not held_back:
+                    self._ask_at = now() + _BELIEVED_FOR
                 return max(self._size, _SMALLEST_BATCH)
             if kind is Kind.BUSY and now() - began >= _LONGEST_YIELD:
                 self._size = max(self._size // 2, _SMALLEST_BATCH)
