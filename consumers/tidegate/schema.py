@@ -2,9 +2,9 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, ValidationError, model_validator
 
 from tidegate.errors import ConfigError
 
@@ -24,9 +24,13 @@ class Schema(BaseModel):
         spelled = {str(key).lower().replace("-", "_"): value for key, value in values.items()}
         if len(spelled) < len(values):
             raise ValueError("one setting is given twice, in different spellings")
-        for key in spelled:
+        for key, value in spelled.items():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown setting {key!r}{suggestion(key, list(cls.model_fields))}")
+            kind = cls.model_fields[key].annotation
+            # pydantic would read `max_concurrency = true` as 1.
+            if value is True and {int, float, ByteSize} & {kind, *get_args(kind)}:
+                raise ValueError(f"{key}: expected a number, not true")
         return spelled
 
     @classmethod
