@@ -24,6 +24,8 @@ from tidegate_kafka.tasks import BACK_OFF, Tasks
 # A reader decodes a whole batch at once, so keep it small. One record may exceed it.
 _BATCH_BYTES = 128 << 10
 _REQUEST_BYTES = 4 << 20
+# A broker's default `socket.request.max.bytes`. It answers more by closing the connection, with no reason.
+_LARGEST_RECORD = 100 << 20
 _ALL_REPLICAS = -1
 _CODECS = {
     None: DefaultRecordBatch.CODEC_NONE,
@@ -104,6 +106,8 @@ class Producer:
 
     async def publish(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
         """Choose the partition as Java's and aiokafka's producers do."""
+        if DefaultRecordBatchBuilder.size_of(key, value, list(headers)) > _LARGEST_RECORD:
+            raise BrokerError(f"Cannot publish to {topic!r}: the record is over {_LARGEST_RECORD >> 20} MiB")
         size = await self._targets.size(topic)
         choice = self._keyless if key is None else murmur2(key) & 0x7FFFFFFF
         partition = Partition(topic, choice % size)

@@ -143,6 +143,12 @@ async def test_only_a_partition_of_large_records_takes_more_of_a_fetch(rig):
     assert large.size == small.size
 
 
+async def test_a_record_that_no_request_can_hold_is_refused_by_its_size(rig):
+    source, broker = await rig.source(), await rig.connect()
+    with pytest.raises(BrokerError, match="over 100 MiB"):
+        await broker.publish(source, bytes(101 << 20), key=None, headers=())
+
+
 async def test_one_refused_copy_fails_alone(rig):
     source = await rig.source()
     keep = {"retention.ms": "-1", "retention.bytes": "-1"}
