@@ -3,6 +3,7 @@
 import heapq
 import math
 from random import Random
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -127,7 +128,9 @@ def test_the_limit_stays_in_range_whatever_it_sees_or_hears(maximum, steps):
         now = tick * 10.0
         adaptive.hear(heard)
         calls = Calls([now] * len(latencies), latencies, [now] * lost, saturated=saturated, in_flight=running)
-        adaptive.update(calls, now)
+        with patch("tidegate.dependencies.limit.log") as log:
+            adaptive.update(calls, now)
+        log.exception.assert_not_called()
         assert 1 <= adaptive.limit <= maximum
         assert all(map(math.isfinite, adaptive.share().values()))
 
@@ -181,6 +184,21 @@ def test_a_dependency_that_thrashes_is_held_at_its_knee_until_that_moves():
     caller = Caller()
     assert 38 <= median(caller.run(30, thrashing(40))[100:]) <= 43
     assert 110 <= median(caller.run(20, thrashing(120))[100:]) <= 130
+
+
+def test_a_quota_under_the_knee_is_crept_up_to():
+    caller = Caller()
+    caller.run(30, thrashing(40))
+    limits = caller.run(30, lambda in_flight: (0.1, True) if in_flight <= 25 else (0.02, False))[100:]
+    assert median(limits) >= 23
+    assert max(limits) <= 30
+
+
+def test_the_knee_is_soon_regained_after_an_outage():
+    caller = Caller()
+    caller.run(30, thrashing(40))
+    caller.run(3, lambda _: (0.01, False))
+    assert 38 <= max(caller.run(5, thrashing(40))) <= 46
 
 
 def test_a_dependency_that_stops_thrashing_gets_a_queue_again():

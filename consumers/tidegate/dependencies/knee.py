@@ -55,7 +55,7 @@ class Knee:
     def decisive(self, base: Baseline, window: Window) -> bool:
         return window.samples >= _ENOUGH or window.seconds > LONG or base.over(window) > DOUBLE
 
-    def step(self, base: Baseline, window: Window) -> float:
+    def step(self, base: Baseline, window: Window, *, may_grow: bool) -> float:
         """How far to move the limit, as a logarithm."""
         self.target = _spare(window)
         self._age += window.seconds / max(window.turnover, 1)
@@ -63,6 +63,8 @@ class Knee:
         step = _GAIN * room * min(window.seconds / window.turnover, 2)
         if room > -_BURST * stride:
             step = min(max(stride * (_FASTER if room > self.target / 2 else _SLOWER), step), _LONGEST)
+        if not may_grow:
+            step = min(step, 0)
         self._slid = min(self._slid + step, 0)
         if step < 0 and stride > _LEAP:
             step = max(room, -stride)

@@ -62,6 +62,8 @@ class AdaptiveLimit:
         self._aim = Aim(self._gauge.curve)
         self._jam: Jam | None = None
         self._grew_from = 0.0
+        self._fell_from = 0.0
+        """The limit that held a knee until calls were lost. Short of it, growth is as for any dependency."""
         self._false_alarm = False
         self._stride = DOUBLE
         self._hold_until = self._probe_at = self._trial_at = self._revise_at = self._saturated_at = -math.inf
@@ -180,7 +182,7 @@ class AdaptiveLimit:
         creeping = self._grew_from and self._stride < DOUBLE and window.seconds < BRIEF
         if creeping or (base.compare(window) < 0 and not window.ample):
             return False
-        if self._aim.knee:
+        if self._aim.knee and not self._fell_from:
             return self._aim.knee.decisive(base, window)
         excess = (base.over(window) - self._aim.target) / window.error
         return abs(excess) > 2.5 or window.error < 0.05 or window.seconds > max(LONG, 3 * window.span)
@@ -192,6 +194,8 @@ class AdaptiveLimit:
         # A first impression is of the calls that end first, so it errs low.
         doubt = target if unmoved else base.error if grew_from and not base.proven else 0
         may_grow = window.limit < self._maximum and now >= self._hold_until
+        if self._aim.knee and (window.hopeless or base.lossy(window)):
+            self._fell_from = self._fell_from or self._wanted
         if window.hopeless and not grew_from:
             yield from self._halve(window)
         elif base.lossy(window):
@@ -208,13 +212,19 @@ class AdaptiveLimit:
                 base.learn(window)  # One call at a time stands in no queue of ours.
             elif over > DOUBLE:
                 yield from self._probe(base, window, window.used * math.exp(target - over))
+        elif self._aim.knee and self._wanted < self._fell_from and over < target / 2:
+            if may_grow:
+                self._grow(self._fell_from)
         elif self._aim.knee:
-            yield from self._hold(base, window, self._aim.knee)
+            yield from self._hold(base, window, self._aim.knee, may_grow=may_grow)
         elif may_grow and over < min(target / 2 + doubt, target):
-            self._grew_from, self._wanted = self._wanted, self._bounded(self._wanted * math.exp(self._stride))
-            self._stride = min(2 * self._stride, DOUBLE)
+            self._grow(self._maximum)
         else:
             yield from self._keep(base, window, grew_from)
+
+    def _grow(self, most: float) -> None:
+        self._grew_from, self._wanted = self._wanted, min(self._wanted * math.exp(self._stride), most)
+        self._stride = min(2 * self._stride, DOUBLE)
 
     def _keep(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
         """Near capacity: corrects the limit by half its error, or runs the experiment that is due."""
@@ -236,12 +246,10 @@ class AdaptiveLimit:
         else:
             self._wanted = self._bounded(math.sqrt(self._wanted * fitting))
 
-    def _hold(self, base: Baseline, window: Window, knee: Knee) -> Ticks[None]:
-        now, step = self._gauge.now, knee.step(base, window)
-        self._wanted = self._bounded(
-            self._wanted * math.exp(step if now >= self._hold_until else min(step, 0))
-        )
-        if knee.lost or now >= self._probe_at:
+    def _hold(self, base: Baseline, window: Window, knee: Knee, *, may_grow: bool) -> Ticks[None]:
+        self._fell_from = 0
+        self._wanted = self._bounded(self._wanted * math.exp(knee.step(base, window, may_grow=may_grow)))
+        if knee.lost or self._gauge.now >= self._probe_at:
             yield from self._probe(base, window, self._wanted)
         elif knee.stale:
             self._aim.doubt()
