@@ -1,26 +1,32 @@
 """Handlers that hold a permit for a while before they call."""
 
 import asyncio
+from contextlib import suppress
 from random import Random
 
 import pytest
 
+from tidegate import Overloaded, Refused
+from tidegate.operations.findings import _of_route
+from tidegate.operations.wire import Question
 from tidegate.testing import Harness
 
-from .tools import now
+from .tools import Gauge, now, until
 
 
 class Pool:
-    """Ten workers and calls of 100 ms, so 100 calls a second."""
+    """Calls of 100 ms, so ten workers serve 100 a second."""
 
-    def __init__(self):
-        self.workers = asyncio.Semaphore(10)
+    def __init__(self, workers=10):
+        self.workers = asyncio.Semaphore(workers)
+        self.load = Gauge()
         self.calls = []
 
     async def call(self):
         began = now()
-        async with self.workers:
-            await asyncio.sleep(0.1)
+        with self.load:
+            async with self.workers:
+                await asyncio.sleep(0.1)
         self.calls.append(now() - began)
 
     async def measure(self):
@@ -93,3 +99,163 @@ async def test_a_first_call_waits_behind_calls_that_hang_but_is_never_refused(ap
         await asyncio.sleep(12)
         assert max(waits) == pytest.approx(longest, abs=0.01)
         assert not harness.errors
+
+
+def late(app, dependency, call):
+    """A handler of "a" that calls after about a second."""
+    random = Random(0)
+
+    @app.handler("a", uses=dependency)
+    async def handle(body: bytes):
+        await asyncio.sleep(random.uniform(0.5, 1.5))
+        async with dependency.call():
+            await call()
+
+
+async def test_calls_outside_handlers_cannot_spend_the_extra_permits(app):
+    db, pool = app.dependency("db"), Pool()
+    late(app, db, pool.call)
+
+    async def outside():
+        async with db.call(wait=None):
+            await pool.call()
+
+    async with Harness(app) as harness:
+        fill(harness, "a", 1500)
+        await asyncio.sleep(30)
+        pool.load.peak = 0
+        await asyncio.gather(*(outside() for _ in range(300)))
+    assert pool.load.peak <= 30
+
+
+async def test_retry_after_pauses_handlers_that_call_late(app):
+    db, pool, refused, full = app.dependency("db"), Pool(), [], asyncio.Event()
+
+    async def call():
+        if full.is_set():
+            refused.append(now())
+            raise Overloaded(retry_after=30)
+        await pool.call()
+
+    late(app, db, call)
+    async with Harness(app) as harness:
+        fill(harness, "a", 3000)
+        await asyncio.sleep(15)
+        full.set()
+        await asyncio.sleep(25)
+    assert refused[-1] - refused[0] < 8
+
+
+async def test_those_who_waited_out_a_stall_keep_to_the_rate(app):
+    db, began, flowing = app.dependency("db", rate="100/s"), [], asyncio.Event()
+    flowing.set()
+
+    @app.handler("a", uses=db)
+    async def handle(body: bytes):
+        await asyncio.sleep(1)
+        async with db.call():
+            began.append(now())
+            await asyncio.sleep(0.01)
+            await flowing.wait()
+
+    async with Harness(app) as harness:
+        fill(harness, "a", 3000)
+        await asyncio.sleep(15)
+        flowing.clear()
+        await asyncio.sleep(3)
+        began.clear()
+        flowing.set()
+        await asyncio.sleep(2)
+        assert 100 <= len(began) <= 230
+
+
+async def test_a_spell_without_calls_does_not_flood_the_dependency_afterwards(app):
+    db, pool, random, cached = app.dependency("db"), Pool(2), Random(0), asyncio.Event()
+
+    @app.handler("a", uses=db)
+    async def handle(body: bytes):
+        await asyncio.sleep(random.uniform(0.5, 1.5))
+        if not cached.is_set():
+            async with db.call():
+                await pool.call()
+
+    async with Harness(app) as harness:
+        fill(harness, "a", 7000)
+        await asyncio.sleep(20)
+        cached.set()
+        await asyncio.sleep(60)
+        cached.clear()
+        pool.load.peak = 0
+        await asyncio.sleep(20)
+    assert 2 <= pool.load.peak <= 10
+
+
+@pytest.mark.parametrize("timeout", [None, 2])
+async def test_blocks_nested_in_opposite_orders_do_not_wait_for_each_other(app, timeout):
+    maps, db = app.dependency("maps", timeout=timeout), app.dependency("db", timeout=timeout)
+    pools, random, waits = {maps: Pool(4), db: Pool(4)}, Random(0), []
+
+    @app.handler("a", uses=[maps, db])
+    async def handle(body: bytes):
+        outer, inner = random.sample([maps, db], 2)
+        await asyncio.sleep(random.uniform(0.5, 1.5))
+        async with outer.call():
+            await pools[outer].call()
+            arrived = now()
+            async with inner.call():
+                waits.append(now() - arrived)
+                await pools[inner].call()
+
+    async with Harness(app) as harness:
+        fill(harness, "a", 2000)
+        await asyncio.sleep(40)
+        assert max(waits) < 5
+        assert not harness.errors
+
+
+async def test_blocks_nested_in_their_own_dependency_do_not_stall_it(app):
+    db, pool, random = app.dependency("db"), Pool(), Random(1)
+
+    async def call():
+        await pool.call()
+        if random.random() < 0.2:
+            async with db.call():
+                await pool.call()
+
+    late(app, db, call)
+    async with Harness(app) as harness:
+        fill(harness, "a", 4000)
+        await asyncio.sleep(40)
+        assert len(pool.calls) > 2500
+
+
+async def test_cancelled_and_refused_blocks_leave_no_permit_or_place_behind(app):
+    db, pool, random = app.dependency("db"), Pool(2), Random(0)
+
+    async def call(depth):
+        with suppress(TimeoutError, Refused):
+            async with asyncio.timeout(random.uniform(0, 1)), db.call(wait=random.choice([0, 0.1, None])):
+                await pool.call()
+                await asyncio.gather(*(call(depth - 1) for _ in range(depth)))
+
+    @app.handler("a", uses=db)
+    async def handle(body: bytes):
+        await asyncio.sleep(random.uniform(0.5, 1.5))
+        await asyncio.gather(call(random.choice([0, 0, 0, 2])), call(0))
+
+    async with Harness(app) as harness:
+        fill(harness, "a", 300)
+        await until(lambda: not harness.pending("a"), 600)
+        bulkhead = harness.engine.governor.bulkheads["db"]
+        assert (bulkhead.in_flight, bulkhead.door.inside) == (0, 0)
+
+
+async def test_why_tells_permits_from_calls(app):
+    db, pool = app.dependency("db"), Pool()
+    late(app, db, pool.call)
+    async with Harness(app) as harness:
+        fill(harness, "a", 4000)
+        await asyncio.sleep(20)
+        engine, question = harness.engine, Question(source="a")
+        (route,) = engine.intakes["a"].routes
+        assert any("on their way to a call" in text for _, text in _of_route(engine, route, question))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker, Witness
 from tidegate.dependencies.calls import TICK, Calls
-from tidegate.dependencies.door import Door
+from tidegate.dependencies.door import Door, stepped_out
 from tidegate.dependencies.limit import AdaptiveLimit
 from tidegate.dependencies.line import Line
 from tidegate.dependencies.rate import Bucket
@@ -39,7 +39,7 @@ class Bulkhead:
         self.name = name
         self.settings = settings
         self.adaptive = AdaptiveLimit(settings.max_concurrency) if settings.adaptive else None
-        self.door = Door(self.adaptive.limit if self.adaptive else math.inf)
+        self.door = Door(self.adaptive.limit if self.adaptive else math.inf, clock)
         self.ceiling = settings.max_concurrency
         """An operator may lower this, or raise it when the limit is fixed."""
         self.limit = self._target()
@@ -105,8 +105,30 @@ class Bulkhead:
             raise self._refusal(now)
         self.calls.saturated |= self.in_flight >= self.limit
         self.guarded = True
-        if not await self._line.wait(rank, wait, self.give_back):
-            raise self._refusal(self._clock.now())
+        with stepped_out():
+            if not await self._line.wait(rank, wait, self.give_back):
+                raise self._refusal(self._clock.now())
+
+    async def enter(self, rank: int, wait: float | None) -> None:
+        """Take a permit and a place inside the door, or raise `Refused`."""
+        began = self._clock.now()
+        await self.acquire(rank, wait)
+        try:
+            # As for the permit, it goes before the handlers of its priority that have yet to make a call.
+            if not await self.door.enter(rank - 0.5, wait and wait - (self._clock.now() - began)):
+                raise self._refusal(self._clock.now())
+        except BaseException:
+            self.give_back()
+            raise
+
+    async def enter_with_permit(self, rank: int, patience: float) -> None:
+        """It goes in all the same once `patience` has run out."""
+        try:
+            if not await self.door.enter(rank, patience):
+                self.door.inside += 1
+        except BaseException:
+            self.give_back()
+            raise
 
     def succeeded(self, starts: list[float], latencies: list[float]) -> None:
         self.calls.starts += starts
@@ -128,7 +150,8 @@ class Bulkhead:
         self.limit = max(1, min(self.limit, self.in_flight - 1))
         if self.adaptive and self.door.inside:
             self.door.limit = max(1, min(self.door.limit, self.door.inside - 1))
-        if self.in_flight <= 1:
+        # Handlers on their way hold permits even at the lowest limit.
+        if self.in_flight <= 1 or (self.adaptive and self.adaptive.limit == 1 and self.door.ahead):
             self._paused_until = self._clock.now() + min(retry_after or _PUSH_BACK_PAUSE, LONGEST_PAUSE)
             self.guarded = True
 
@@ -150,7 +173,7 @@ class Bulkhead:
             # Under an operator's ceiling it would grow unseen, and let all that through when the order ends.
             calls.saturated &= self.ceiling >= self.adaptive.limit
             self.adaptive.update(self.door.seen_inside(calls), now)
-            self.door.set(self.adaptive.limit)
+            self.door.set(self.adaptive.limit, self.bucket.rate if self.bucket else None)
         self.limit = self._target()
         if self.breaker.doubting:
             self.breaker.review(now, self.latency, self.waiting)
@@ -165,7 +188,7 @@ class Bulkhead:
     def _target(self) -> int:
         return min(self.ceiling, self.adaptive.limit + self.door.ahead) if self.adaptive else self.ceiling
 
-    def _reserved(self, now: float, rank: int, route: object) -> bool:
+    def _reserved(self, now: float, rank: float, route: object) -> bool:
         reservation = self.reservation
         if reservation is None or reservation.route is route or self.in_flight + 1 < self.limit:
             return False
@@ -188,7 +211,7 @@ class Bulkhead:
         self._line.serve(self._grant)
         self.on_room()
 
-    def _grant(self, rank: int) -> bool:
+    def _grant(self, rank: float) -> bool:
         now = self._clock.now()
         if self.in_flight >= self.limit or self._reserved(now, rank, None) or not self._open_now(now):
             return False

@@ -1,13 +1,14 @@
 """A dependency as users see it, and its `call()` blocks."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Protocol
 
 from tidegate.dependencies.bulkhead import Bulkhead
-from tidegate.dependencies.door import PATIENCE
+from tidegate.dependencies.door import PATIENCE, WITHIN, Place
 from tidegate.errors import ConfigError, TidegateError
 from tidegate.outcomes import Defer, Park, Refused
 from tidegate.overload.levels import PRIORITIES, Level, Priority
@@ -79,6 +80,8 @@ class Dependency:
 
 
 class Call:
+    _place: Place
+
     def __init__(
         self, dependency: Dependency, priority: Priority | None, wait: float | EllipsisType | None
     ) -> None:
@@ -91,9 +94,11 @@ class Call:
         self._run: Run | None = None
         self._timeout: asyncio.Timeout | None = None
         self._started = self._away = 0.0
+        self._outer: tuple[Place, ...] = ()
 
     async def __aenter__(self) -> None:
         await self._begin()
+        WITHIN.set((*self._outer, self._place))
         if (timeout := self._bulkhead.settings.timeout) is not None:
             self._timeout = await asyncio.timeout(timeout).__aenter__()
 
@@ -107,6 +112,7 @@ class Call:
             error = timed_out
             raise
         finally:
+            WITHIN.set(self._outer)
             self._end(error)
 
     def __enter__(self) -> None:
@@ -116,6 +122,7 @@ class Call:
                 self._run.limit_thread(self._bulkhead)
 
         self._on_loop(begin)
+        WITHIN.set((*self._outer, self._place))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -125,6 +132,7 @@ class Call:
             if self._run is not None:
                 self._run.limit_thread(None)
 
+        WITHIN.set(self._outer)
         if not self._governor.loop.is_closed():
             self._on_loop(end)
 
@@ -132,18 +140,15 @@ class Call:
         run = self._run = self._runner.run() if self._runner else None
         bulkhead, clock = self._bulkhead, self._governor.clock
         rank = run.rank if run and not self._priority else PRIORITIES.index(self._priority or "default")
+        self._outer = WITHIN.get()
         if run is None or not (times := run.hand_over(bulkhead)):
-            await bulkhead.acquire(rank, self._wait)
-            patience = 0.0
+            await bulkhead.enter(rank, self._wait)
         else:
             (began, deadline), now = times, clock.now()
-            self._away, patience = now - began, min(self._patience, (deadline - now) / 4)
-        try:
-            await bulkhead.door.enter(rank, patience)
-        except BaseException:
-            bulkhead.give_back()
-            raise
+            self._away, left = now - began, min([deadline, *(one.deadline for one in self._outer)]) - now
+            await bulkhead.enter_with_permit(rank, min(self._patience, left / 4))
         self._started = clock.now()
+        self._place = Place(bulkhead.door, self._started + (bulkhead.settings.timeout or math.inf))
 
     def _end(self, error: BaseException | None) -> None:
         bulkhead, started = self._bulkhead, self._started
@@ -160,7 +165,7 @@ class Call:
             else:
                 bulkhead.call_failed(error, started)
         finally:
-            bulkhead.door.leave()
+            self._place.leave()
             bulkhead.give_back()
 
     def _on_loop(self, step: Callable[[], Coroutine[None, None, None]]) -> None:

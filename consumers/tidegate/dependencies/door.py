@@ -6,11 +6,15 @@ if more of them arrive at once than the dependency bears.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
-from tidegate.dependencies.calls import Calls
+from tidegate.clock import Clock
+from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.line import Line
+from tidegate.dependencies.rate import Bucket
 
 PATIENCE = 10.0
 """Seconds at the door. Those who wait hold permits, so behind calls that hang they would stop all work."""
@@ -23,13 +27,16 @@ _BUSY = 0.8
 
 
 class Door:
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, clock: Clock) -> None:
         self.limit = limit
         self.inside = 0
         """`call()` blocks that are running."""
         self.whole_calls: dict[object, Callable[[], int]] = {}
         """How many calls each handler has running, for those that count whole as the call."""
+        self._clock = clock
         self._line = Line()
+        self._pace: Bucket | None = None
+        """Those who wait took their share of the rate long ago, and must not all spend it at once."""
         self._crowded = False
         self._away = self._away_before = self._calling = 0.0
 
@@ -39,10 +46,19 @@ class Door:
         mean = self.limit * self._away_before / self._calling if self._calling else 0
         return round(mean + _SPARE * math.sqrt(mean)) if mean >= 0.5 else 0
 
-    async def enter(self, rank: int, patience: float) -> None:
-        """It goes in all the same once `patience` has run out, since it has a permit."""
-        if not (self.inside >= self.limit and patience > 0 and await self._wait(rank, patience)):
+    @property
+    def running(self) -> int:
+        return self.inside + sum(count() for count in self.whole_calls.values())
+
+    async def enter(self, rank: float, seconds: float | None) -> bool:
+        """Whether it got in within `seconds`."""
+        self._line.serve(self._take)
+        if self.inside < self.limit and not self._line.waiters:
             self.inside += 1
+            return True
+        self._crowded |= self.inside >= self.limit
+        with stepped_out():
+            return await self._line.wait(rank, seconds, self.leave)
 
     def leave(self) -> None:
         self.inside -= 1
@@ -56,25 +72,70 @@ class Door:
         """A tick's calls without the permits of handlers on their way. Call it once a tick."""
         if calls.latencies:
             kept = 1 / (1 + len(calls.latencies) / max(self.limit, _MEMORY))
-            self._away_before, self._away = kept * self._away_before + self._away, 0
             self._calling = kept * self._calling + sum(calls.latencies)
+            # A long spell with no calls says nothing of the next ones, so a tick may only double the permits.
+            away, self._away = min(self._away, self._away_before + self._calling), 0
+            self._away_before = kept * self._away_before + away
         self._line.tidy()
-        crowded, self._crowded = self._crowded, bool(self._line.waiters)
+        crowded, self._crowded = self._crowded, bool(self._line.waiters) and self.inside >= self.limit
         if not (self.ahead or crowded):
             return calls
-        running = self.inside + sum(count() for count in self.whole_calls.values())
+        running = self.running
         busy = calls.saturated and running >= _BUSY * self.limit
         return replace(calls, in_flight=running, saturated=crowded or busy)
 
-    def set(self, limit: int) -> None:
+    def set(self, limit: int, rate: float | None) -> None:
         self.limit = limit
+        if rate is None:
+            self._pace = None
+        elif self._pace is None:
+            self._pace = Bucket(rate, self._clock.now(), 2 * TICK)
+        else:
+            self._pace.rate = rate
         self._line.serve(self._take)
 
-    async def _wait(self, rank: int, patience: float) -> bool:
-        self._crowded = True
-        return await self._line.wait(rank, patience, self.leave)
+    def _take(self, rank: float) -> bool:
+        if self.inside >= self.limit:
+            return False
+        if self._pace is not None:
+            if self._pace.wait(self._clock.now()):
+                return False
+            self._pace.take()
+        self.inside += 1
+        return True
 
-    def _take(self, rank: int) -> bool:
-        room = self.inside < self.limit
-        self.inside += room
-        return room
+
+class Place:
+    """A `call()` block that is inside a door, until `deadline` at most."""
+
+    def __init__(self, door: Door, deadline: float) -> None:
+        self.deadline = deadline
+        self._door = door
+        self._absences = 0
+
+    def leave(self) -> None:
+        self._absences += 1
+        if self._absences == 1:
+            self._door.leave()
+
+    def come_back(self) -> None:
+        self._absences -= 1
+        if not self._absences:
+            self._door.inside += 1
+
+
+WITHIN: ContextVar[tuple[Place, ...]] = ContextVar("tidegate_within", default=())
+"""The blocks around the running code."""
+
+
+@contextmanager
+def stepped_out() -> Iterator[None]:
+    """A block gives up its place while one nested in it waits, since that may wait for those at its door."""
+    places = WITHIN.get()
+    for place in places:
+        place.leave()
+    try:
+        yield
+    finally:
+        for place in places:
+            place.come_back()

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 class Line:
     def __init__(self) -> None:
-        self.waiters: list[tuple[int, int, asyncio.Future[None]]] = []
+        self.waiters: list[tuple[float, int, asyncio.Future[None]]] = []
         """A heap. Those that gave up stay in it until they reach the front, or `tidy` is called."""
         self._arrivals = itertools.count()
 
-    async def wait(self, rank: int, seconds: float | None, give_back: Callable[[], None]) -> bool:
+    async def wait(self, rank: float, seconds: float | None, give_back: Callable[[], None]) -> bool:
         """Whether its turn came in time. `give_back` undoes a turn that came too late to be used."""
         turn = asyncio.get_running_loop().create_future()
         heapq.heappush(self.waiters, (rank, next(self._arrivals), turn))
@@ -27,7 +27,7 @@ class Line:
             raise
         return True
 
-    def serve(self, take: Callable[[int], bool]) -> None:
+    def serve(self, take: Callable[[float], bool]) -> None:
         """Gives turns for as long as `take` finds room for the rank at the front."""
         while self.waiters:
             rank, _, turn = self.waiters[0]

@@ -148,6 +148,8 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
             limit = "the most allowed" if bulkhead.limit >= bulkhead.ceiling else "as many as it bears"
             if share < 1 and bulkhead.in_flight < bulkhead.limit:
                 limit = f"all that {PRIORITIES[route.rank]} work may take at {cause}"
+            if bulkhead.door.ahead:
+                limit += f", counting {bulkhead.in_flight - bulkhead.door.running} on their way to a call"
             took = f" Each takes {span_text(route.mean_time)}." if route.mean_time else ""
             full = f"{bulkhead.name!r} is full: {bulkhead.in_flight} at once, {limit}."
             spare = f"The replay keeps to what live work leaves spare: {bulkhead.in_flight} at once."
