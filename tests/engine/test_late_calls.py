@@ -259,3 +259,25 @@ async def test_why_tells_permits_from_calls(app):
         engine, question = harness.engine, Question(source="a")
         (route,) = engine.intakes["a"].routes
         assert any("on their way to a call" in text for _, text in _of_route(engine, route, question))
+
+
+async def test_a_handler_that_calls_at_once_does_not_spend_the_extra_permits(app):
+    db, pool, gauge, random = app.dependency("db"), Pool(), Gauge(), Random(0)
+
+    @app.handler("late", uses=db)
+    async def late(body: bytes):
+        await asyncio.sleep(random.uniform(1, 3))
+        async with db.call():
+            await pool.call()
+
+    @app.handler("whole", uses=db)
+    async def whole(body: bytes):
+        with gauge:
+            await pool.call()
+
+    async with Harness(app) as harness:
+        fill(harness, "late", 1500)
+        await asyncio.sleep(40)
+        fill(harness, "whole", 1000)
+        await asyncio.sleep(5)
+    assert 10 <= gauge.peak <= 40

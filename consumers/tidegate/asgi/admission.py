@@ -29,7 +29,10 @@ class Admission:
         return self.governor.action(self.level, self.rank, self._bulkheads)
 
     def fits_reduced(self) -> bool:
-        return all(bulkhead.in_flight < bulkhead.limit * REDUCED_SHARE for bulkhead in self._bulkheads)
+        return all(
+            one.in_flight < one.limit * REDUCED_SHARE and one.door.running < one.door.limit * REDUCED_SHARE
+            for one in self._bulkheads
+        )
 
     def run(self) -> Self:
         return self

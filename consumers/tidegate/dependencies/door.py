@@ -47,8 +47,12 @@ class Door:
         return round(mean + _SPARE * math.sqrt(mean)) if mean >= 0.5 else 0
 
     @property
+    def whole(self) -> int:
+        return sum(count() for count in self.whole_calls.values())
+
+    @property
     def running(self) -> int:
-        return self.inside + sum(count() for count in self.whole_calls.values())
+        return self.inside + self.whole
 
     async def enter(self, rank: float, seconds: float | None) -> bool:
         """Whether it got in within `seconds`."""

@@ -116,6 +116,8 @@ class Route:
                 if not bulkhead.admits(now, self.rank, self):
                     return None
                 guarded = True
+        if self.whole_call.limit > self.whole_call.door.limit and self._has_all_calls(needs):
+            return None
         if now > self.holding.assignment.lease:
             return None
         if self.retries:
@@ -155,6 +157,7 @@ class Route:
             # A gate may spend a tenant's probe on a job, which `put_back` could not return.
             not (self.screening or self._capped or self._marked or self.queue.gate)
             and self._scheduler.serves_only(self)
+            and self.whole_call.limit <= self.whole_call.door.limit
             and not any(one.guarded or one.in_flight > one.limit * share for one, share in self.needs)
         )
 
@@ -243,6 +246,14 @@ class Route:
     def set_gate(self) -> None:
         needed = self._capped or self.paused_tenants or self.blame.open or self.blame.pushed_back
         self.queue.gate = self._gate if needed else None
+
+    def _has_all_calls(self, needs: Needs) -> bool:
+        """Extra permits are for handlers on their way to a call, and this one would call at once."""
+        whole = self.whole_call
+        share = dict(needs)[whole]
+        if full := whole.door.whole >= whole.door.limit * share:
+            whole.calls.saturated |= share > REDUCED_SHARE
+        return full
 
     def _usual_timeout(self) -> float:
         return min(self.settings.timeout, self.whole_call.settings.timeout or self.settings.timeout)
