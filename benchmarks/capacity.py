@@ -2,7 +2,7 @@
 
 python -m benchmarks.capacity [SCENARIO ...] [--seed N] [--seeds N] [--no-fixed]
 python -m benchmarks.capacity --one-limit
-python -m benchmarks.capacity --random 20 [--seed N] [--lead SECONDS]
+python -m benchmarks.capacity --random 20 [--seed N] [--lead SECONDS] [--replicas N]
 """
 
 import argparse
@@ -91,7 +91,7 @@ def one_limit(seed):
         print(f"limit {limit}: at most {worst:.0%}", flush=True)
 
 
-def drawn(random, lead=0):
+def drawn(random, lead=0, replicas=1):
     """A backlog on a random dependency, whose workers, speed or distance then change."""
 
     def between(low, high):
@@ -120,6 +120,7 @@ def drawn(random, lead=0):
     phase = math.ceil(max(40, 120 * slowest))
     values = {
         "duration": 2 * phase,
+        "replicas": replicas,
         "dependencies": {"api": model | {"timeout": slowest * between(15, 100)}},
         "sources": {"jobs": {"backlog": 10**9, "lead": lead}},
         "changes": [{"at": phase, "dependencies": {"api": change}}],
@@ -127,10 +128,10 @@ def drawn(random, lead=0):
     return Scenario.check(values, "A random scenario")
 
 
-def at_random(count, seed, lead):
+def at_random(count, seed, lead, replicas):
     runs = []
     for number in range(seed, seed + count):
-        scenario = drawn(Random(number), lead)
+        scenario = drawn(Random(number), lead, replicas)
         runs.append(figures(scenario, number))
         print(f"random {number}: {runs[-1]}", flush=True)
         if runs[-1].goodput < 0.9:
@@ -160,11 +161,12 @@ def main():
     parser.add_argument("--one-limit", action="store_true")
     parser.add_argument("--random", type=int)
     parser.add_argument("--lead", type=float, default=0, help="Work before each random scenario's calls.")
+    parser.add_argument("--replicas", type=int, default=1, help="Of each random scenario.")
     options = parser.parse_args()
     if options.one_limit:
         one_limit(options.seed)
     elif options.random:
-        at_random(options.random, options.seed, options.lead)
+        at_random(options.random, options.seed, options.lead, options.replicas)
     elif options.seeds:
         for name in options.scenarios:
             seeds = range(options.seed, options.seed + options.seeds)

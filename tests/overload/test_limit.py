@@ -115,7 +115,12 @@ def test_a_probe_that_hung_calls_starve_is_given_up():
 
 
 numbers = st.floats() | st.integers() | st.text(max_size=2) | st.none()
-peers = st.lists(st.dictionaries(st.sampled_from(["cut", "measured", "limit", "other"]), numbers), max_size=3)
+peers = st.lists(
+    st.dictionaries(
+        st.sampled_from(["cut", "measured", "limit", "vote", "score", "error", "other"]), numbers
+    ),
+    max_size=3,
+)
 ticks = st.tuples(
     st.lists(st.floats(0, 100), max_size=30), st.integers(0, 20), st.integers(0, 60), st.booleans(), peers
 )
@@ -127,6 +132,7 @@ def test_the_limit_stays_in_range_whatever_it_sees_or_hears(maximum, steps):
     for tick, (latencies, lost, running, saturated, heard) in enumerate(steps * 5):
         now = tick * 10.0
         adaptive.hear(heard)
+        adaptive.converge()
         calls = Calls([now] * len(latencies), latencies, [now] * lost, saturated=saturated, in_flight=running)
         with patch("tidegate.dependencies.limit.log") as log:
             adaptive.update(calls, now)
@@ -142,6 +148,17 @@ def test_a_replica_that_never_answers_holds_nobody_down(share):
         caller.adaptive.hear([share])
         limits += caller.run(1, pool(20, 0.2))
     assert 20 <= median(limits) <= 40
+
+
+@pytest.mark.parametrize(("theirs", "baseline"), [(0.19, 0.19), (2.0, 0.2)])
+def test_replicas_pool_their_baseline_unless_they_make_different_calls(theirs, baseline):
+    caller, random = Caller(), Random(0)
+    for _ in range(600):
+        rounds = {step: caller.adaptive.share().get(step, 0) for step in ("cut", "measured")}
+        rounds["measured"] = rounds["cut"]
+        caller.adaptive.hear([rounds | {"vote": 0, "score": math.log(theirs), "error": 0.001}])
+        caller.run(TICK, lambda in_flight: pool(20, 0.2 * random.uniform(0.5, 1.55))(in_flight))
+    assert caller.adaptive.baseline == pytest.approx(baseline, abs=0.002 if theirs < 1 else 0.02)
 
 
 def test_a_jam_cuts_the_limit_before_the_calls_in_it_end():

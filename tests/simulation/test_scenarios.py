@@ -102,16 +102,31 @@ def test_changes_a_second_apart_stay_apart():
     assert [phase.end for phase in simulate(scenario).dependencies["db"].phases] == [2, 3, 4]
 
 
-def after_change(model, change, seconds):
+def after_change(model, change, seconds, replicas=1):
     """The seconds of a backlog's second phase."""
     changes = [{"at": seconds, "dependencies": {"api": change}}]
     fields = {"dependencies": {"api": model}, "sources": {"jobs": {"backlog": 10**6}}, "changes": changes}
-    return simulate(Scenario(duration=2 * seconds, **fields)).dependencies["api"].seconds[seconds:]
+    scenario = Scenario(duration=2 * seconds, replicas=replicas, **fields)
+    return simulate(scenario).dependencies["api"].seconds[seconds:]
 
 
 def test_a_distant_dependency_that_thrashes_is_not_tipped_over():
     model = {"workers": 40, "service": 0.4, "spread": 0.1, "thrash": 0.5, "timeout": 30}
     assert share(after_change(model, {"network": 0.8}, 120)[60:]) >= 0.9
+
+
+def test_replicas_probe_without_waiting_for_their_next_beat():
+    model = {"workers": 15, "service": 0.08, "spread": 0.1, "timeout": 5}
+    seconds = after_change(model, {"network": 0.06}, 30, replicas=4)
+    assert share(seconds[10:]) >= 0.93
+
+
+def test_replicas_that_start_together_do_not_bury_a_small_dependency():
+    model = {"workers": 10, "service": 0.2, "timeout": 20}
+    scenario = Scenario(
+        duration=30, replicas=8, dependencies={"api": model}, sources={"jobs": {"backlog": 10**6}}
+    )
+    assert simulate(scenario).dependencies["api"].phases[0].latency <= 3
 
 
 def test_scouts_do_not_keep_a_queue_alive():

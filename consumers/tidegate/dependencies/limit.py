@@ -24,10 +24,12 @@ log = logging.getLogger("tidegate")
 
 INITIAL = 10
 """Gentle on a pool of two, and six doublings from a pool of 500."""
+_INITIAL_SHARE = 4
+"""For a replica that hears of others first. Together they would start deep in the dependency's queue."""
 _PROBE_DEPTH = 0.77
 """A probe runs at this share of the estimated capacity: under it even if the estimate is a quarter high."""
 _DEEPEST_CUT = 4
-"""A probe begins at most this far under its usual depth, if calls are lost or each step takes heartbeats."""
+"""A probe begins at most this far under its usual depth, if calls are lost."""
 _GENTLE_CUT = 1.3
 """The same for others. Halving on from there costs no goodput if the queue is ours, and least if not."""
 _SLID = 0.65
@@ -86,13 +88,23 @@ class AdaptiveLimit:
         """What other replicas need to know. One that leaves its limit unused takes no part."""
         if not self._busy:
             return {}
-        rounds = {"cut": self._replicas.cut, "measured": self._replicas.measured}
-        return rounds if self._wanted >= self._maximum else rounds | {"limit": self._wanted}
+        return self._replicas.share() | ({} if self._wanted >= self._maximum else {"limit": self._wanted})
+
+    @property
+    def news(self) -> object:
+        """Changes whenever other replicas should hear from it at once."""
+        return self._busy and self._replicas.share()
 
     def hear(self, peers: list[dict[str, float]]) -> None:
         self._replicas.hear(peers)
         if self._replicas:
             self._aim.reset()  # One replica's limit moves latency too little to draw a curve.
+            if self.baseline is None and not self._replicas.joined:
+                self._move_to(min(self._wanted, _INITIAL_SHARE))
+                self._gauge.set(round(self._wanted))
+
+    def converge(self) -> None:
+        """Once for each regular heartbeat."""
         self._usual += (self._wanted - self._usual) / 3
         if self._busy and (mean := self._replicas.mean_limit):
             pull = min(max(mean / self._wanted, 0.5), 2) ** _PULL
@@ -129,11 +141,14 @@ class AdaptiveLimit:
     def _meet(self) -> Ticks[tuple[Baseline, Window]]:
         """Takes the next calls for the baseline, until a probe knows better."""
         self._gauge.set(round(self._wanted))
-        while (window := (yield from self._gauge.watch(_first_impression))).hopeless:
+        while (window := (yield from self._gauge.watch(self._impressed))).hopeless:
             yield from self._halve(window)
         base = Baseline(window)
         yield from self._steer(base, window)
         return base, window
+
+    def _impressed(self, window: Window) -> bool:
+        return window.error < 0.15 or window.samples > (2 if self._called else 50) or window.hopeless
 
     def _clear(self, base: Baseline, jam: Jam) -> Ticks[None]:
         """By Little's law, the dependency serves its rate times its unloaded latency at once."""
@@ -294,7 +309,7 @@ class AdaptiveLimit:
     def _probe(self, base: Baseline, loaded: Window, fitting: float) -> Ticks[None]:
         """Finds the baseline. `fitting` is the right limit if the old baseline still holds."""
         gauge, began = self._gauge, self._gauge.now
-        deepest = _DEEPEST_CUT if loaded.lost or self._replicas else _GENTLE_CUT
+        deepest = _DEEPEST_CUT if loaded.lost else _GENTLE_CUT
         low = (
             min(max(fitting, loaded.used / deepest), loaded.used) * _PROBE_DEPTH / math.exp(self._aim.target)
         )
@@ -333,7 +348,3 @@ class AdaptiveLimit:
 
     def _bounded(self, limit: float) -> float:
         return min(max(limit, 1), self._maximum)
-
-
-def _first_impression(window: Window) -> bool:
-    return window.error < 0.15 or window.samples > 50 or window.hopeless

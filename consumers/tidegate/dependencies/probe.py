@@ -5,7 +5,7 @@ import math
 from tidegate.dependencies.baseline import Baseline
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.replicas import Replicas
-from tidegate.dependencies.window import LONG, Window
+from tidegate.dependencies.window import BRIEF, LONG, Window
 
 _IDLED = 0.25
 """A difference between two scores that is no accident: two standard errors."""
@@ -15,10 +15,12 @@ _ROUGH = 0.18
 """A standard error that will do when calls are so few or uneven that more would cost seconds of goodput."""
 _VAGUE = 0.3
 """A standard error too large to learn from."""
+_POOLED = 0.28
+"""The largest standard error to aim at, however many replicas pool theirs. Each must still vote."""
 _PLENTY = 300
 """Calls after which a probe ends, however uneven they are."""
 _HEARTBEATS = 3.0
-"""Seconds to wait for other replicas: a heartbeat there, one back, and one to spare."""
+"""Seconds to wait for other replicas: an answer takes two ticks, and one that is lost a heartbeat."""
 
 
 def probe(
@@ -32,15 +34,27 @@ def probe(
     windows, limit = [loaded], max(round(low), 1)
     while True:
         window = yield from _measure(gauge, replicas, limit)
-        if window.error > _VAGUE and (limit == 1 or not window.hopeless):
-            return []
-        windows.append(window)
-        if limit == 1 or _is_unloaded(base, windows, alone=not replicas):
-            return windows
-        limit //= 2
+        replicas.finish(window, _vote(base, [*windows, window], replicas))
+        yield from gauge.wait(_HEARTBEATS + 2 * window.seconds, lambda: replicas.all_have("measured"))
+        replicas.pool(window)
+        if telling := window.error <= _VAGUE or (limit > 1 and window.hopeless):
+            windows.append(window)
+        if not replicas.go_deeper:
+            return windows if telling else []
+        limit = max(limit // 2, 1)
 
 
-def _is_unloaded(base: Baseline, windows: list[Window], *, alone: bool) -> bool:
+def _vote(base: Baseline, windows: list[Window], replicas: Replicas) -> int:
+    window = windows[-1]
+    if window.limit == 1 or (window.error > _VAGUE and not window.hopeless):
+        return 0
+    # Replicas that start together grow until they hear of each other, so a first cut may lower nothing.
+    if replicas and replicas.joined == 1:
+        return 1
+    return -1 if _is_unloaded(base, windows) else 1
+
+
+def _is_unloaded(base: Baseline, windows: list[Window]) -> bool:
     *_, above, below = windows
     if below.hopeless:
         return False
@@ -51,8 +65,7 @@ def _is_unloaded(base: Baseline, windows: list[Window], *, alone: bool) -> bool:
         # Too high a baseline hides a queue, so it takes two limits that agree. The loaded calls will not
         # do for one: they straddle the change, and the slowest have timed out.
         return fewer and any(_agree(one, below) for one in windows[1:-1])
-    # Among replicas one is always lucky, and its doubt would cost all of them another round.
-    if base.proven and below.score > base.score - max(_IDLED / 2, (1.5 if alone else 3) * below.error):
+    if base.proven and below.score > base.score - max(_IDLED / 2, 1.5 * below.error):
         return True
     # While calls queue, latency falls as fast as the limit. The loaded calls may be few, so they count less.
     # If it rose from a few calls instead, those were lucky.
@@ -79,15 +92,13 @@ def _measure(gauge: Gauge, replicas: Replicas, limit: int) -> Ticks[Window]:
     patience = 2 + 10 * gauge.span
 
     def enough(window: Window) -> bool:
-        # Among replicas the cut lasts for heartbeats anyway, so precision comes free.
-        if replicas and window.seconds < _HEARTBEATS / 6:
+        # Replicas take some ticks to agree anyway, so precision comes cheap.
+        if replicas and window.seconds < BRIEF:
             return False
         if not window.ample:
             return False
-        precise = window.error < (_ROUGH if window.seconds > LONG + gauge.span else _PRECISE)
+        wanted = _ROUGH if window.seconds > LONG + gauge.span else _PRECISE
+        precise = window.error < min(wanted * math.sqrt(len(replicas) + 1), _POOLED)
         return precise or window.samples + window.lost > _PLENTY or window.hopeless
 
-    window = yield from gauge.watch(enough, patience)
-    replicas.finish()
-    yield from gauge.wait(_HEARTBEATS + 2 * window.seconds, lambda: replicas.all_have("measured"))
-    return window
+    return (yield from gauge.watch(enough, patience))

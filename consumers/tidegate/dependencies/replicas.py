@@ -2,14 +2,26 @@
 
 One replica of eight that cuts its limit changes almost nothing, and would take the queue of the other
 seven for the dependency's own latency. So they probe together, in numbered rounds: a replica that hears
-of a new round cuts too, measures once all have cut, and lets go once all have measured. No clocks need
-to agree.
+of a new round cuts too, measures once all have cut, and lets go once all have measured. Each sees few of
+the calls, so they pool what they measured, and vote on whether to cut further. No clocks need to agree.
 """
 
+import math
 from statistics import fmean
 
+from tidegate.dependencies.window import Window
+
 _ROUNDS = 2**31
-_HIGHEST_LIMIT = 1e6
+_RANGES = {
+    "cut": (0, _ROUNDS),
+    "measured": (0, _ROUNDS),
+    "limit": (1, 1e6),
+    "vote": (-1, 1),
+    "score": (-20, 20),
+    "error": (1e-6, 20),
+}
+_CHANCE = 2.5
+"""Standard errors between two replicas' latencies, beyond which they make different calls."""
 
 
 class Replicas:
@@ -18,41 +30,72 @@ class Replicas:
         """The last round for which this replica has cut its limit."""
         self.measured = 0.0
         """The last round that it has finished measuring."""
-        self._peers: dict[str, list[float]] = {"cut": [], "measured": [], "limit": []}
-        self._called = 0.0
+        self.joined = 0
+        """How many rounds it has been in."""
+        self._found: dict[str, float] = {}
+        self._peers: list[dict[str, float]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._peers["cut"])
+    def __len__(self) -> int:
+        return len(self._peers)
+
+    def share(self) -> dict[str, float]:
+        return {"cut": self.cut, "measured": self.measured} | self._found
 
     def hear(self, peers: list[dict[str, float]]) -> None:
-        self._peers = {
-            "cut": _numbers(peers, "cut", 0, _ROUNDS),
-            "measured": _numbers(peers, "measured", 0, _ROUNDS),
-            "limit": _numbers(peers, "limit", 1, _HIGHEST_LIMIT),
-        }
-        self._called = max(self._peers["cut"], default=0)
+        self._peers = [peer for peer in map(_sane, peers) if "cut" in peer]
 
     @property
     def calling(self) -> bool:
         """Whether a round has begun that this replica has not joined."""
-        return self._called > self.cut
+        return any(peer["cut"] > self.cut for peer in self._peers)
 
     @property
     def mean_limit(self) -> float | None:
-        return fmean(self._peers["limit"]) if self._peers["limit"] else None
+        limits = [peer["limit"] for peer in self._peers if "limit" in peer]
+        return fmean(limits) if limits else None
 
     def join(self) -> None:
         """Joins the round that has begun, or begins one."""
-        self.cut = self._called if self.calling else self.cut + 1
+        self.cut = max(peer["cut"] for peer in self._peers) if self.calling else self.cut + 1
+        self.joined += 1
 
-    def finish(self) -> None:
-        """Lets the others go on from the present round."""
-        self.measured = self.cut
+    def finish(self, window: Window | None = None, vote: int = 0) -> None:
+        """Lets the others go on from the present round. `vote` is 1 to cut further, and -1 to stop."""
+        self.measured, self._found = self.cut, {"vote": vote}
+        if window and math.isfinite(window.error):
+            self._found |= {"score": window.score, "error": window.error}
 
     def all_have(self, step: str) -> bool:
-        return min(self._peers[step], default=self.cut) >= self.cut
+        return all(peer.get(step, self.cut) >= self.cut for peer in self._peers)
+
+    @property
+    def go_deeper(self) -> bool:
+        return sum(peer.get("vote", 0) for peer in [self._found, *self._finished()]) > 0
+
+    def pool(self, window: Window) -> None:
+        """Sharpens the round's window with the others' calls, unless those are of another kind."""
+        others = [
+            (peer["score"], peer["error"]) for peer in self._finished() if {"score", "error"} <= {*peer}
+        ]
+        if others and math.isfinite(window.error):
+            score, error = _pooled(others)
+            if abs(score - window.score) < _CHANCE * math.hypot(error, window.error):
+                window.pooled = _pooled([(score, error), (window.score, window.error)])
+
+    def _finished(self) -> list[dict[str, float]]:
+        return [peer for peer in self._peers if peer.get("measured") == self.cut]
 
 
-def _numbers(peers: list[dict[str, float]], name: str, lowest: float, highest: float) -> list[float]:
-    values = (peer.get(name) for peer in peers if isinstance(peer, dict))
-    return [value for value in values if isinstance(value, int | float) and lowest <= value <= highest]
+def _pooled(estimates: list[tuple[float, float]]) -> tuple[float, float]:
+    weights = [error**-2 for _, error in estimates]
+    return fmean([score for score, _ in estimates], weights), sum(weights) ** -0.5
+
+
+def _sane(peer: object) -> dict[str, float]:
+    return {
+        name: value
+        for name, (lowest, highest) in _RANGES.items()
+        if isinstance(peer, dict)
+        and isinstance(value := peer.get(name), int | float)
+        and lowest <= value <= highest
+    }

@@ -58,6 +58,8 @@ class Window:
         self.lost = 0
         self.saturated = False
         self.samples = 0
+        self.pooled: tuple[float, float] | None = None
+        """The `score` and `error` of these calls together with other replicas'."""
         self._fourth_roots = self._roots = self._sum = self._squares = 0.0
 
     def add(self, calls: Calls, now: float) -> None:
@@ -85,12 +87,14 @@ class Window:
         A plain mean lets a few dear calls hide a queue in front of all the others. A median misses a
         queue that only the cache misses stand in.
         """
-        return math.log(self._typical + SLACK)
+        return self.pooled[0] if self.pooled else math.log(self._typical + SLACK)
 
     @property
     def error(self) -> float:
         """The standard error of `score`."""
-        return self._standard_error(max(self.variance, self._shape.variance))
+        return (
+            self.pooled[1] if self.pooled else self._standard_error(max(self.variance, self._shape.variance))
+        )
 
     @property
     def variance(self) -> float:

@@ -18,7 +18,6 @@ from tidegate.operations.obeying import Obedience
 from tidegate.operations.peers import BEAT_EVERY, IDLE, LEASE, Peers
 from tidegate.operations.tasks import background
 from tidegate.operations.wire import Answer, Ask, Beat
-from tidegate.overload.levels import Level
 from tidegate.runtime.engine import Engine
 from tidegate.telemetry.snapshot import Status
 from tidegate.telemetry.status import fresh
@@ -48,7 +47,7 @@ class Member:
         self._asks: asyncio.Queue[Ask] = asyncio.Queue(_ASKS_WAITING)
         self._serial = 0
         self._sent: deque[tuple[int, float]] = deque(maxlen=64)
-        self._levels: list[Level] = []
+        self._state: list[object] = []
         self._regular_at = self._contact_until = -math.inf
         self._introduced_at = math.inf
         self._news = self._greeted = self._failing = False
@@ -116,17 +115,21 @@ class Member:
         if regular:
             self._regular_at = now
             peers.forget_silent(now)
-            peers.compare_limits()
         if regular or self._news:
+            peers.compare_limits(regular=regular)
             peers.apply(now)
         if self._channel.book.drop_expired(self._clock.wall()):
             self._obey()
         urgent = [lease.measure(peers.parties(name), now) for name, lease in self._obedience.leases.items()]
         self._grant(now)
-        levels = list(map(governor.classifier.level, governor.bulkheads)) if peers else []
-        if regular or any(urgent) or self._greeted or levels != self._levels:
+        # Others act on a level, and stand by with their limits cut during a round of probing.
+        state: list[object] = [
+            (governor.classifier.level(name), one.adaptive and one.adaptive.news)
+            for name, one in (governor.bulkheads.items() if peers else ())
+        ]
+        if regular or any(urgent) or self._greeted or state != self._state:
             self._due.set()
-        self._levels, self._news, self._greeted = levels, False, False
+        self._state, self._news, self._greeted = state, False, False
 
     async def _beat(self) -> None:
         while True:

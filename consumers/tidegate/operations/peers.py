@@ -102,12 +102,14 @@ class Peers:
             levels[name] = max(governor.classifier.level(queue), levels.get(name, Level.NORMAL))
         governor.heard = levels
 
-    def compare_limits(self) -> None:
-        """Once for each regular beat. A replay's probes must not make live workers cut their limits."""
+    def compare_limits(self, *, regular: bool) -> None:
+        """A replay's probes must not make live workers cut their limits."""
         alike = [beat.uses for beat in self if (beat.replay is not None) == self._is_replay]
         for name, bulkhead in self._engine.governor.bulkheads.items():
             if bulkhead.adaptive is not None:
                 bulkhead.adaptive.hear([uses[name].limiter for uses in alike if uses.get(name, IDLE).limiter])
+                if regular:
+                    bulkhead.adaptive.converge()
 
     def _own_wants(self, bulkhead: Bulkhead) -> dict[int, float]:
         own = self._wanted.setdefault(bulkhead.name, {})
