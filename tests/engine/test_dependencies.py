@@ -206,3 +206,18 @@ async def test_a_handler_with_two_dependencies_takes_turns_with_one_that_shares_
             harness.put(source, b"x")
         await harness.idle()
     assert 250 < handled[:600].count("one") < 350
+
+
+async def test_a_marked_call_does_not_cost_a_new_task(app):
+    db, tasks = app.dependency("db", max_concurrency=2), set()
+
+    @app.handler("a", uses=db)
+    async def handle(body: bytes):
+        async with db.call():
+            tasks.add(asyncio.current_task())
+
+    async with Harness(app) as harness:
+        for _ in range(200):
+            harness.put("a", b"x")
+        await until(lambda: len(harness.handled) == 200, 5)
+    assert len(tasks) < 20

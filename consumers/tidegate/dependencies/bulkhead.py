@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker, Witness
 from tidegate.dependencies.calls import TICK, Calls
-from tidegate.dependencies.door import Door, stepped_out
+from tidegate.dependencies.door import Door
 from tidegate.dependencies.limit import AdaptiveLimit
 from tidegate.dependencies.line import Line
 from tidegate.dependencies.rate import Bucket
@@ -105,26 +105,27 @@ class Bulkhead:
             raise self._refusal(now)
         self.calls.saturated |= self.in_flight >= self.limit
         self.guarded = True
-        with stepped_out():
-            if not await self._line.wait(rank, wait, self.give_back):
-                raise self._refusal(self._clock.now())
+        if not await self._line.wait(rank, wait, self.give_back):
+            raise self._refusal(self._clock.now())
 
     async def enter(self, rank: int, wait: float | None) -> None:
         """Take a permit and a place inside the door, or raise `Refused`."""
         began = self._clock.now()
         await self.acquire(rank, wait)
+        if self.door.walk_in():
+            return
         try:
             # As for the permit, it goes before the handlers of its priority that have yet to make a call.
-            if not await self.door.enter(rank - 0.5, wait and wait - (self._clock.now() - began)):
+            if not await self.door.wait(rank - 0.5, wait and wait - (self._clock.now() - began)):
                 raise self._refusal(self._clock.now())
         except BaseException:
             self.give_back()
             raise
 
-    async def enter_with_permit(self, rank: int, patience: float) -> None:
+    async def wait_with_permit(self, rank: int, patience: float) -> None:
         """It goes in all the same once `patience` has run out."""
         try:
-            if not await self.door.enter(rank, patience):
+            if not await self.door.wait(rank, patience):
                 self.door.inside += 1
         except BaseException:
             self.give_back()

@@ -8,7 +8,8 @@ from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Protocol
 
 from tidegate.dependencies.bulkhead import Bulkhead
-from tidegate.dependencies.door import PATIENCE, WITHIN, Place
+from tidegate.dependencies.door import PATIENCE
+from tidegate.dependencies.place import WITHIN, Place
 from tidegate.errors import ConfigError, TidegateError
 from tidegate.outcomes import Defer, Park, Refused
 from tidegate.overload.levels import PRIORITIES, Level, Priority
@@ -145,8 +146,10 @@ class Call:
             await bulkhead.enter(rank, self._wait)
         else:
             (began, deadline), now = times, clock.now()
-            self._away, left = now - began, min([deadline, *(one.deadline for one in self._outer)]) - now
-            await bulkhead.enter_with_permit(rank, min(self._patience, left / 4))
+            self._away = now - began
+            if not bulkhead.door.walk_in():
+                left = min([deadline, *(one.deadline for one in self._outer)]) - now
+                await bulkhead.wait_with_permit(rank, min(self._patience, left / 4))
         self._started = clock.now()
         self._place = Place(bulkhead.door, self._started + (bulkhead.settings.timeout or math.inf))
 

@@ -6,9 +6,7 @@ if more of them arrive at once than the dependency bears.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import replace
 
 from tidegate.clock import Clock
@@ -54,19 +52,23 @@ class Door:
     def running(self) -> int:
         return self.inside + self.whole
 
-    async def enter(self, rank: float, seconds: float | None) -> bool:
-        """Whether it got in within `seconds`."""
-        self._line.serve(self._take)
-        if self.inside < self.limit and not self._line.waiters:
+    def walk_in(self) -> bool:
+        """Whether it got in with no wait."""
+        if self._line.waiters:
+            self._line.serve(self._take)
+        if room := self.inside < self.limit and not self._line.waiters:
             self.inside += 1
-            return True
+        return room
+
+    async def wait(self, rank: float, seconds: float | None) -> bool:
+        """Whether it got in within `seconds`."""
         self._crowded |= self.inside >= self.limit
-        with stepped_out():
-            return await self._line.wait(rank, seconds, self.leave)
+        return await self._line.wait(rank, seconds, self.leave)
 
     def leave(self) -> None:
         self.inside -= 1
-        self._line.serve(self._take)
+        if self._line.waiters:
+            self._line.serve(self._take)
 
     def away(self, seconds: float) -> None:
         """A permit was held this long outside a call."""
@@ -107,39 +109,3 @@ class Door:
             self._pace.take()
         self.inside += 1
         return True
-
-
-class Place:
-    """A `call()` block that is inside a door, until `deadline` at most."""
-
-    def __init__(self, door: Door, deadline: float) -> None:
-        self.deadline = deadline
-        self._door = door
-        self._absences = 0
-
-    def leave(self) -> None:
-        self._absences += 1
-        if self._absences == 1:
-            self._door.leave()
-
-    def come_back(self) -> None:
-        self._absences -= 1
-        if not self._absences:
-            self._door.inside += 1
-
-
-WITHIN: ContextVar[tuple[Place, ...]] = ContextVar("tidegate_within", default=())
-"""The blocks around the running code."""
-
-
-@contextmanager
-def stepped_out() -> Iterator[None]:
-    """A block gives up its place while one nested in it waits, since that may wait for those at its door."""
-    places = WITHIN.get()
-    for place in places:
-        place.leave()
-    try:
-        yield
-    finally:
-        for place in places:
-            place.come_back()

@@ -5,27 +5,35 @@ import heapq
 import itertools
 from collections.abc import Callable
 
+from tidegate.dependencies.place import WITHIN
+
 
 class Line:
     def __init__(self) -> None:
-        self.waiters: list[tuple[float, int, asyncio.Future[None]]] = []
+        self.waiters: list[tuple[float, int, asyncio.Future[bool]]] = []
         """A heap. Those that gave up stay in it until they reach the front, or `tidy` is called."""
         self._arrivals = itertools.count()
 
     async def wait(self, rank: float, seconds: float | None, give_back: Callable[[], None]) -> bool:
         """Whether its turn came in time. `give_back` undoes a turn that came too late to be used."""
-        turn = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        turn: asyncio.Future[bool] = loop.create_future()
         heapq.heappush(self.waiters, (rank, next(self._arrivals), turn))
+        timer = None if seconds is None else loop.call_later(seconds, _give_up, turn)
+        # The blocks around this caller may be what those ahead of it are waiting for.
+        for place in (places := WITHIN.get()):
+            place.leave()
         try:
-            async with asyncio.timeout(seconds):
-                await turn
-        except BaseException as error:
-            if turn.done() and not turn.cancelled():
+            return await turn
+        except BaseException:
+            if turn.done() and not turn.cancelled() and turn.result():
                 give_back()
-            if isinstance(error, TimeoutError):
-                return False
             raise
-        return True
+        finally:
+            if timer is not None:
+                timer.cancel()
+            for place in places:
+                place.come_back()
 
     def serve(self, take: Callable[[float], bool]) -> None:
         """Gives turns for as long as `take` finds room for the rank at the front."""
@@ -34,8 +42,13 @@ class Line:
             if not turn.done():
                 if not take(rank):
                     return
-                turn.set_result(None)
+                turn.set_result(True)
             heapq.heappop(self.waiters)
 
     def tidy(self) -> None:
         self.waiters = sorted(waiter for waiter in self.waiters if not waiter[2].done())
+
+
+def _give_up(turn: asyncio.Future[bool]) -> None:
+    if not turn.done():
+        turn.set_result(False)

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from tidegate.dependencies.dependency import RUNNER
+from tidegate.dependencies.place import WITHIN
 from tidegate.runtime.runner import SLICE, Runner
 from tidegate.scheduling.job import Job
 
@@ -28,6 +29,7 @@ class Worker(Runner):
 
     async def _work(self) -> None:
         RUNNER.set(self)
+        WITHIN.set(())  # As a `call()` block leaves it, which so does not count as left behind.
         pool, context, task = self._pool, self._context, self.task
         clean = context.copy()
         take, clock = pool.scheduler.take, pool.clock.now
