@@ -92,8 +92,11 @@ class AdaptiveLimit:
 
     @property
     def news(self) -> object:
-        """Changes whenever other replicas should hear from it at once."""
-        return self._busy and self._replicas.share()
+        """Changes when other replicas should hear from it at once: at its first work, and in rounds.
+
+        Bursts of work make it busy and idle by turns, which can wait for a regular beat.
+        """
+        return self._saturated_at > -math.inf, self._replicas.steps
 
     def hear(self, peers: list[dict[str, float]]) -> None:
         self._replicas.hear(peers)

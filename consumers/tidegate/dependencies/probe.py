@@ -39,7 +39,7 @@ def probe(
         replicas.pool(window)
         if telling := window.error <= _VAGUE or (limit > 1 and window.hopeless):
             windows.append(window)
-        if not replicas.go_deeper:
+        if not replicas.go_deeper(window):
             return windows if telling else []
         limit = max(limit // 2, 1)
 

@@ -9,6 +9,7 @@ the calls, so they pool what they measured, and vote on whether to cut further. 
 import math
 from statistics import fmean
 
+from tidegate.dependencies.baseline import NEAR
 from tidegate.dependencies.window import Window
 
 _ROUNDS = 2**31
@@ -22,6 +23,8 @@ _RANGES = {
 }
 _CHANCE = 2.5
 """Standard errors between two replicas' latencies, beyond which they make different calls."""
+_FADE = math.sqrt(2)
+"""Growth of an old round's error with each new one, which halves its weight."""
 
 
 class Replicas:
@@ -32,6 +35,10 @@ class Replicas:
         """The last round that it has finished measuring."""
         self.joined = 0
         """How many rounds it has been in."""
+        self.steps = 0
+        """How often it has joined or finished one."""
+        self._gap = (0.0, math.inf)
+        """How much slower its calls have been than the others' in recent rounds, and the error of that."""
         self._found: dict[str, float] = {}
         self._peers: list[dict[str, float]] = []
 
@@ -43,6 +50,12 @@ class Replicas:
 
     def hear(self, peers: list[dict[str, float]]) -> None:
         self._peers = [peer for peer in map(_sane, peers) if "cut" in peer]
+        latest = max((peer["cut"] for peer in self._peers), default=0)
+        running = any(peer["cut"] == latest != peer.get("measured") for peer in self._peers)
+        if self.joined and latest > self.cut == self.measured and not running:
+            # It missed that round, and would now measure the queue of those who have let go.
+            # A newcomer does join, to take their result for its first baseline.
+            self.cut, self.measured, self._found = latest, latest, {}
 
     @property
     def calling(self) -> bool:
@@ -58,18 +71,23 @@ class Replicas:
         """Joins the round that has begun, or begins one."""
         self.cut = max(peer["cut"] for peer in self._peers) if self.calling else self.cut + 1
         self.joined += 1
+        self.steps += 1
 
     def finish(self, window: Window | None = None, vote: int = 0) -> None:
         """Lets the others go on from the present round. `vote` is 1 to cut further, and -1 to stop."""
         self.measured, self._found = self.cut, {"vote": vote}
+        self.steps += 1
         if window and math.isfinite(window.error):
             self._found |= {"score": window.score, "error": window.error}
 
     def all_have(self, step: str) -> bool:
         return all(peer.get(step, self.cut) >= self.cut for peer in self._peers)
 
-    @property
-    def go_deeper(self) -> bool:
+    def go_deeper(self, window: Window) -> bool:
+        """The others cannot outvote a queue in front of calls that are unlike theirs."""
+        # A first round's vote is a precaution, and shows no queue.
+        if self.joined > 1 and self._found.get("vote", 0) > 0 and window.pooled is None:
+            return True
         return sum(peer.get("vote", 0) for peer in [self._found, *self._finished()]) > 0
 
     def pool(self, window: Window) -> None:
@@ -79,7 +97,10 @@ class Replicas:
         ]
         if others and math.isfinite(window.error):
             score, error = _pooled(others)
-            if abs(score - window.score) < _CHANCE * math.hypot(error, window.error):
+            gap = window.score - score, math.hypot(error, window.error)
+            # At a low limit, one round has too few calls to tell a replica that is half as slow again.
+            self._gap = _pooled([gap, (self._gap[0], self._gap[1] * _FADE)])
+            if all(abs(size) < max(_CHANCE * doubt, NEAR) for size, doubt in (gap, self._gap)):
                 window.pooled = _pooled([(score, error), (window.score, window.error)])
 
     def _finished(self) -> list[dict[str, float]]:
