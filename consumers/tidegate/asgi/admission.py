@@ -1,5 +1,6 @@
 """Work outside handlers: its priority, its dependencies, and what the policy table says of it now."""
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -11,6 +12,8 @@ from tidegate.overload.policy import REDUCED_SHARE, Action
 
 class Admission:
     """It is also a `Runner`, which gives its priority to `call()` blocks and its level to features."""
+
+    deadline = math.inf
 
     def __init__(self, governor: Governor, rank: int, uses: Sequence[str]) -> None:
         self.governor = governor
@@ -39,6 +42,9 @@ class Admission:
 
     def hand_over(self, bulkhead: Bulkhead) -> None:
         """A request starts with no permit."""
+
+    def goes_on_after(self, waited: float) -> bool:
+        return True
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         pass

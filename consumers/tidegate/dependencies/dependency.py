@@ -1,6 +1,7 @@
 """A dependency as users see it, and its `call()` blocks."""
 
 import asyncio
+import concurrent.futures
 import math
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
@@ -28,11 +29,14 @@ class Run(Protocol):
     @property
     def rank(self) -> int: ...
 
-    def hand_over(self, bulkhead: Bulkhead) -> tuple[float, float] | None:
-        """Give up the permit that the scheduler took, if it is still held.
+    @property
+    def deadline(self) -> float: ...
 
-        Returns when the run began, and its deadline.
-        """
+    def hand_over(self, bulkhead: Bulkhead) -> float | None:
+        """Give up the permit that the scheduler took, if it is still held. Returns when the run began."""
+
+    def goes_on_after(self, waited: float) -> bool:
+        """Leave a first block's wait out of the run's time. False if it must not make the call after all."""
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         """Time the dependency's call from now on, or with `None` stop timing it."""
@@ -122,7 +126,13 @@ class Call:
             if self._run is not None:
                 self._run.limit_thread(self._bulkhead)
 
-        self._on_loop(begin)
+        try:
+            self._on_loop(begin)
+        except concurrent.futures.CancelledError:
+            if self._run is None:
+                raise
+            # That one is an `Exception`, and a handler that swallowed it would finish its message.
+            raise asyncio.CancelledError from None
         WITHIN.set((*self._outer, self._place))
 
     def __exit__(
@@ -142,16 +152,28 @@ class Call:
         bulkhead, clock = self._bulkhead, self._governor.clock
         rank = run.rank if run and not self._priority else PRIORITIES.index(self._priority or "default")
         self._outer = WITHIN.get()
-        if run is None or not (times := run.hand_over(bulkhead)):
-            await bulkhead.enter(rank, self._wait)
+        if run is None or (began := run.hand_over(bulkhead)) is None:
+            # A refusal costs the message no attempt, and a timeout would.
+            await bulkhead.enter(rank, self._wait and min(self._wait, self._time_left(clock.now()) / 2))
         else:
-            (began, deadline), now = times, clock.now()
+            now = clock.now()
             self._away = now - began
             if not bulkhead.door.walk_in():
-                left = min([deadline, *(one.deadline for one in self._outer)]) - now
-                await bulkhead.wait_with_permit(rank, min(self._patience, left / 4))
+                await bulkhead.wait_with_permit(rank, min(self._patience, self._time_left(now) / 4))
+                if not run.goes_on_after(clock.now() - now):
+                    bulkhead.door.leave()
+                    bulkhead.give_back()
+                    raise asyncio.CancelledError
         self._started = clock.now()
         self._place = Place(bulkhead.door, self._started + (bulkhead.settings.timeout or math.inf))
+
+    def _time_left(self, now: float) -> float:
+        """Until the handler, or a block around this one, times out."""
+        deadline = self._run.deadline if self._run else math.inf
+        for place in self._outer:
+            if now < place.deadline < deadline:
+                deadline = place.deadline
+        return max(0.0, deadline - now)
 
     def _end(self, error: BaseException | None) -> None:
         bulkhead, started = self._bulkhead, self._started
@@ -168,6 +190,7 @@ class Call:
             else:
                 bulkhead.call_failed(error, started)
         finally:
+            self._place.deadline = math.inf  # A task that the block started may outlive it.
             self._place.leave()
             bulkhead.give_back()
 

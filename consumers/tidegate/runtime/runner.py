@@ -28,8 +28,13 @@ class Run:
         """A call that was cancelled, or is in a thread: the one to blame if the handler times out."""
         self._runner = runner
         self._job = job
+        self._waited = 0.0
 
-    def hand_over(self, bulkhead: Bulkhead) -> tuple[float, float] | None:
+    @property
+    def deadline(self) -> float:
+        return self._runner.deadline
+
+    def hand_over(self, bulkhead: Bulkhead) -> float | None:
         route = self._job.route
         route.blame.calls(bulkhead)
         if bulkhead in self.handed_over or bulkhead not in route.bulkheads:
@@ -37,7 +42,13 @@ class Run:
         route.marks_calls()
         self.handed_over.add(bulkhead)
         self.limit_thread(None)
-        return self._runner.started, self._runner.deadline
+        return self._runner.started
+
+    def goes_on_after(self, waited: float) -> bool:
+        self._waited += waited
+        self.limit_thread(None)
+        # Nothing else can cancel a thread, whose message may have a new owner by now.
+        return not (self._runner.revoked and self._job.route.handler.threaded)
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         runner = self._runner
@@ -46,7 +57,8 @@ class Run:
             self.interrupted = (bulkhead, now) if bulkhead else None
             if not runner.timed_out:
                 call_ends = now + (bulkhead.settings.timeout or math.inf) if bulkhead else math.inf
-                runner.deadline = min(runner.started + self._job.route.settings.timeout, call_ends)
+                run_ends = runner.started + self._waited + self._job.route.settings.timeout
+                runner.deadline = min(run_ends, call_ends)
 
     def call_succeeded(self, bulkhead: Bulkhead) -> None:
         self.blamed = False

@@ -88,9 +88,9 @@ class BatchRoute(Route):
         self._in_batches -= job.size
         each = elapsed / len(job.taken)
         first, *others = job.taken
-        super().release(first, each, handed_over)
-        for other in others:
-            other.queue.cost = each + LEAST_COST
+        super().release(first, elapsed, handed_over)
+        for one in job.taken:
+            one.queue.cost = each + LEAST_COST
         if self._capped:
             for other in others:
                 self._rules.leave(other.tenant)

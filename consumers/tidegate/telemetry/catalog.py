@@ -58,7 +58,7 @@ METRICS = {
         "gauge", _HANDLER, "Tenants that are paused, failing or told to wait."
     ),
     "dependency_level": Metric("gauge", _DEPENDENCY, "Level of the dependency."),
-    "dependency_limit": Metric("gauge", _DEPENDENCY, "Most calls at once, as of now."),
+    "dependency_limit": Metric("gauge", _DEPENDENCY, "Most permits in use at once, as of now."),
     "dependency_in_flight": Metric("gauge", _DEPENDENCY, "Permits in use."),
     "dependency_rate_limit": Metric(
         "gauge", _DEPENDENCY, "This worker's share of the rate, in calls a second."
