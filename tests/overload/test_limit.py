@@ -223,6 +223,21 @@ def test_a_jam_cuts_the_limit_before_the_calls_in_it_end():
     assert limits[-1] <= 3
 
 
+def test_calls_that_time_out_together_are_not_the_end_of_a_jam():
+    caller = Caller()
+    caller.run(30, pool(8, 0.2))
+    adaptive, began, running = caller.adaptive, caller.now, 12
+    for tick in range(1, 70):
+        calls = Calls(saturated=True)
+        if tick == 60:
+            calls.timeouts, running = [began] * running, 0
+        elif running and tick % 8 == 0:
+            calls.starts, calls.latencies = [began], [tick * TICK]
+        calls.in_flight = running
+        adaptive.update(calls, began + tick * TICK)
+    assert adaptive.limit <= 2
+
+
 def test_a_pause_is_no_drop_in_capacity():
     caller = Caller()
     caller.run(20, pool(60))
@@ -278,6 +293,13 @@ def test_a_dependency_that_stops_thrashing_gets_a_queue_again():
     assert median(caller.run(200, pool(40))) <= 43
     caller.run(120, pool(40))
     assert median(caller.run(30, pool(40))) >= 52
+
+
+def test_very_uneven_calls_are_not_held_at_a_knee_that_cuts_cannot_find():
+    caller, random = Caller(), Random(0)
+    caller.run(60, thrashing(20))
+    limits = caller.run(60, lambda in_flight: pool(20, 2 if random.random() < 0.05 else 0.2)(in_flight))
+    assert median(limits[300:]) >= 26
 
 
 def test_a_slightly_slower_dependency_is_not_cut_below_its_knee():

@@ -15,6 +15,8 @@ _WORTH_A_QUEUE = 0.2
 """A slope of the curve: 3% more goodput from `TARGET` to `_HIGHEST`."""
 _LIKELY = 0.8
 """The chance of thrashing at which the queue is given up. With no evidence it is 0.41."""
+_UNEVEN = 1.8
+"""A `Window.tail` from which on the baseline may be off by more than a knee's whole queue."""
 _STEPS = range(-10, 5)
 """Rungs around the limit to choose from: down past a queue of 1.4x, and up as far as a trial's first step."""
 _GAIN = 0.2
@@ -41,6 +43,11 @@ class Aim:
         """Goes back to a queue, to see whether the dependency still thrashes."""
         self.reset()
         self._curve.forget(kept=0)
+
+    def review(self, base: Baseline, unloaded: Window) -> None:
+        """Takes in a probe. Rare, dear calls can pass for thrashing, and then for a lasting queue."""
+        if self.knee and self.knee.lost and base.over(unloaded) > 0 and unloaded.uneven > _UNEVEN:
+            self.doubt()
 
     def begin_anew(self) -> None:
         """The dependency has changed. One that thrashed is likely to do so still."""

@@ -79,7 +79,9 @@ class Drain:
     def _resumed(self) -> bool:
         """Whether it had only paused, and has ended half of the calls at the usual pace."""
         half_gone = self._gauge.calls.in_flight <= self._running / 2 and self._succeeded > self._running / 3
-        return half_gone and self._second_quarter <= self._jam.usual.turnover / 2 + TICK
+        # Calls that time out end together too, but leave their work in its queue.
+        quick = self._second_quarter <= self._jam.usual.turnover / 2 + TICK and not self._timed_out
+        return half_gone and quick
 
     def _first_calls(self) -> Ticks[Window]:
         gauge, drained = self._gauge, self._gauge.now - TICK

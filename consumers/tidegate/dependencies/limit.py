@@ -321,6 +321,7 @@ class AdaptiveLimit:
             unloaded = windows.pop()
             surprise = base.compare(unloaded) != 0
             shift = abs(base.over(unloaded))
+            self._aim.review(base, unloaded)
             base.probed(windows[-1] if len(windows) > 1 else None, unloaded)
             if surprise:
                 self._trial_at = gauge.now
