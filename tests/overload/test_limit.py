@@ -97,6 +97,13 @@ def test_new_capacity_is_found_although_its_latency_looks_like_the_usual_queue()
     assert max(caller.run(10, pool(60, 0.135))) >= 60
 
 
+@pytest.mark.parametrize("after", [100, 110, 120])
+def test_quicker_calls_are_not_taken_for_more_capacity_until_the_next_regular_probe(after):
+    caller = Caller()
+    caller.run(after, pool(20, 1))
+    assert sum(limit > 40 for limit in caller.run(60, pool(20, 0.5))) * TICK < 5
+
+
 def test_calls_of_microseconds_are_never_throttled():
     adaptive, random, limits = AdaptiveLimit(1000), Random(0), []
     for tick in range(600):

@@ -34,8 +34,10 @@ _GENTLE_CUT = 1.3
 """The same for others. Halving on from there costs no goodput if the queue is ours, and least if not."""
 _SLID = 0.65
 """A limit under this share of its peak has given up its whole queue (1/1.4): the baseline is in doubt."""
+_GROWN = 1.5
+"""Growth since the baseline was measured that puts it in doubt: quicker calls look like more capacity."""
 _PROBE_EVERY = 10.0
-"""Seconds. A dependency that gets faster behind a queue shows nothing until it is probed."""
+"""Seconds. A dependency that gets faster behind a queue may show nothing until it is probed."""
 _PROBE_REST = 15
 """Times the length of a probe's step until the next, so that they cost about 2% of goodput."""
 _HOLD = 2.0
@@ -63,6 +65,8 @@ class AdaptiveLimit:
         """For the jam's watch, which rests while there is none: at the start, and after each jam."""
         self._aim = Aim(self._gauge.curve)
         self._jam: Jam | None = None
+        self._vouched = math.inf
+        """The limit that fitted when the baseline was last measured."""
         self._grew_from = 0.0
         self._fell_from = 0.0
         """The limit that held a knee until calls were lost. Short of it, growth is as for any dependency."""
@@ -190,6 +194,7 @@ class AdaptiveLimit:
                 window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             if unmoved := bool(self._grew_from and not self._replicas and base.confirm(before, window)):
                 self._probe_at = max(self._probe_at, gauge.now + _PROBE_EVERY)
+                self._vouched = self._wanted * math.exp(TARGET)
             self._base = base
             yield from self._steer(base, window, unmoved=unmoved)
 
@@ -257,7 +262,8 @@ class AdaptiveLimit:
         if grew_from and room < 0:
             fitting = self._wanted = self._peak = max(fitting, grew_from)
         slid = fitting < _SLID * self._peak / math.exp(self._margin) and base.compare(window) > 0
-        if slid or (now >= self._probe_at and window.mean > SLACK):
+        grown = self._wanted > _GROWN * self._vouched and abs(room) < NEAR and not self._replicas
+        if slid or ((grown or now >= self._probe_at) and window.mean > SLACK):
             yield from self._probe(base, window, fitting)
         elif now >= self._trial_at and abs(room) < NEAR and not self._replicas:
             yield from self._try(base, window)
@@ -337,6 +343,7 @@ class AdaptiveLimit:
         elif loaded.lost:
             fitting = gauge.limit
         self._move_to(fitting)
+        self._vouched = self._wanted
         if self._replicas:
             self._hold_until = gauge.now + _HOLD
         self._false_alarm = not surprise and (self._false_alarm or began < self._probe_at)
