@@ -1,5 +1,5 @@
 # The example worker. The build context is the repository's root.
-FROM python:3.13-slim
+FROM python:3.15-slim
 
 COPY pyproject.toml README.md /src/
 COPY consumers /src/consumers

@@ -34,7 +34,7 @@ class Claim(BaseModel):
         return bytes(ConsumerProtocolMemberMetadata(0, topics, self.model_dump_json().encode()).encode())
 
     @classmethod
-    def decode(cls, data: bytes) -> "Claim":
+    def decode(cls, data: bytes) -> Claim:
         return cls.model_validate_json(ConsumerProtocolMemberMetadata.decode(data).user_data)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.offset import OffsetRequest
@@ -13,8 +13,6 @@ from tidegate_kafka.connections import Channel, Connections
 from tidegate_kafka.options import Address, Options
 from tidegate_kafka.protocol import KafkaError, MetadataRequest, Partition, by_topic, check
 from tidegate_kafka.tasks import Tasks, persist, wait
-
-T = TypeVar("T")
 
 EARLIEST = -2
 LATEST = -1
@@ -176,7 +174,7 @@ class Cluster:
             rows.setdefault(self.leader(partition), []).append((partition.topic, (partition.number, value)))
         return {address: by_topic(each) for address, each in rows.items()}
 
-    async def persist(self, attempt: Callable[[], Awaitable[T]], topics: Collection[str]) -> T:
+    async def persist[T](self, attempt: Callable[[], Awaitable[T]], topics: Collection[str]) -> T:
         """Follow the leaders of these topics while they move, for a few seconds."""
 
         async def follow() -> T:

@@ -41,7 +41,7 @@ class Checkpoint:
     term: int
     slot: int
     """The key of the committed snapshot, which the next one must not overwrite."""
-    stored: Callable[["Checkpoint"], None]
+    stored: Callable[[Checkpoint], None]
     """Called after each attempt."""
     offset: int = -1
     size: int = 0

@@ -50,7 +50,7 @@ class Connections:
             if stuck := self._open.pop(key, None):
                 stuck.close()
             raise KafkaError(TIMED_OUT, where, f"no answer in {timeout:g} s") from None
-        except (NotImplementedError, errors.IncompatibleBrokerVersion):
+        except NotImplementedError, errors.IncompatibleBrokerVersion:
             raise KafkaError(_UNSUPPORTED_VERSION, where, "Tidegate needs Kafka 2.8 or newer") from None
         except errors.SaslAuthenticationFailed:
             cause = f"{self._arguments['sasl_mechanism']} authentication failed. Check the user and password"

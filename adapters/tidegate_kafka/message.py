@@ -3,15 +3,12 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from tidegate.history import NO_HISTORY, PREFIX, History
 from tidegate.message import Message
 from tidegate_kafka.protocol import Partition
 from tidegate_kafka.records import Header, Headers, Record
-
-if TYPE_CHECKING:
-    from tidegate_kafka.progress import Progress
+lazy from tidegate_kafka.progress import Progress
 
 _ORIGIN = f"{PREFIX}origin"
 _TIMESTAMP = f"{PREFIX}timestamp"
@@ -24,7 +21,7 @@ class KafkaMessage(Message):
 
     __slots__ = ("_at", "_milliseconds", "_progress", "_weight")
 
-    _progress: "Progress"
+    _progress: Progress
     _at: int
     """The offset in the partition that it was read from, which for a copy is a side topic's."""
     _milliseconds: int | None
@@ -133,7 +130,7 @@ def _seconds(milliseconds: int | None) -> float | None:
     return None if milliseconds is None or milliseconds < 0 else milliseconds / 1000
 
 
-def wrap(records: Iterable[Record], progress: "Progress") -> list[KafkaMessage]:
+def wrap(records: Iterable[Record], progress: Progress) -> list[KafkaMessage]:
     """The hot path: a constructor call would double its cost."""
     messages = []
     for record in records:

@@ -36,7 +36,7 @@ def unpack_resolved(note: bytes) -> BitMap64:
     """A damaged note resolves nothing."""
     try:
         return unpack_offsets(zlib.decompress(note))
-    except (zlib.error, ValueError):
+    except zlib.error, ValueError:
         return BitMap64()
 
 
@@ -54,7 +54,7 @@ class KafkaParking:
         self._source = source
         self._writing = False
 
-    async def __aenter__(self) -> "KafkaParking":
+    async def __aenter__(self) -> KafkaParking:
         (parked,) = await topics.examine(self._cluster, [self._side.parked._replace(required={})])
         if parked.status != "missing":
             self._topic_id = self._cluster.topic(parked.name).id

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping
 from io import BytesIO
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 from aiokafka.errors import IncompatibleBrokerVersion, for_code
 from aiokafka.protocol.api import RequestStruct, Response
@@ -12,8 +12,6 @@ from aiokafka.protocol.group import HeartbeatResponse_v1
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Int64, Schema, String
 
 from tidegate.errors import BrokerError
-
-T = TypeVar("T")
 
 OUT_OF_RANGE = 1
 UNKNOWN_TOPIC = 3
@@ -71,7 +69,7 @@ def check(code: int, what: str, cause: str | None = None) -> None:
         raise KafkaError(code, what, cause)
 
 
-def by_topic(rows: Iterable[tuple[str, T]]) -> list[tuple[str, list[T]]]:
+def by_topic[T](rows: Iterable[tuple[str, T]]) -> list[tuple[str, list[T]]]:
     """The nesting that every request uses."""
     topics: dict[str, list[T]] = {}
     for topic, row in rows:

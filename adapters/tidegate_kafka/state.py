@@ -84,7 +84,7 @@ def unpack(snapshot: bytes, committed: int) -> State | None:
             return None
         head = _Head.model_validate_json(line)
         unfinished, front = unpack_offsets(bitmaps[: head.split]), unpack_offsets(bitmaps[head.split :])
-    except (zlib.error, ValueError):
+    except zlib.error, ValueError:
         return None
     histories = Histories((offset, History.from_row(row)) for offset, row in head.histories)
     state = State(head.topic, head.frontier, unfinished, histories, head.in_use, front)

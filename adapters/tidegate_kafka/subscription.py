@@ -28,7 +28,7 @@ class KafkaSubscription:
         member: Member,
         topology: Topology,
         sink: Sink,
-        closed: Callable[["KafkaSubscription"], Awaitable[None]],
+        closed: Callable[[KafkaSubscription], Awaitable[None]],
     ) -> None:
         self.member = member
         self._topology = topology

@@ -4,11 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TypeVar
 
 from tidegate_kafka.protocol import KafkaError
-
-T = TypeVar("T")
 
 # Short enough to hide a change of leader, and long enough that an outage costs next to no CPU.
 BACK_OFF = 0.1
@@ -62,7 +59,7 @@ async def wait(event: asyncio.Event, timeout: float | None = None) -> None:
     event.clear()
 
 
-async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
+async def persist[T](attempt: Callable[[], Awaitable[T]], patience: float) -> T:
     """Try again after a passing fault, for `patience` seconds."""
     deadline = asyncio.get_running_loop().time() + patience
     while True:

@@ -36,7 +36,7 @@ class Memory(Broker):
         self._group: Group | None = None
         self._subscriptions: list[MemorySubscription] = []
 
-    def twin(self) -> "Memory":
+    def twin(self) -> Memory:
         """Another connection to the same store, as a second worker would have."""
         twin = Memory()
         twin._store = self._store

@@ -36,7 +36,7 @@ class MemoryMessage(Message):
         self.lane: bytes | None = None
         """The lane that it was recalled from."""
 
-    def again(self) -> "MemoryMessage":
+    def again(self) -> MemoryMessage:
         return MemoryMessage(self.record, self.stored, self.order)
 
     @property

@@ -11,12 +11,12 @@ from tidegate_memory.message import MemoryMessage, Record
 
 
 class Progress:
-    def __init__(self, log: Log, replay: Replay | None = None, live: "Progress | None" = None) -> None:
+    def __init__(self, log: Log, replay: Replay | None = None, live: Progress | None = None) -> None:
         self.log = log
         if replay is None:
             self.cursors = [Cursor(partition) for partition in log.partitions]
         else:
-            self.cursors = list(map(Cursor, log.partitions, log.ranges(replay)))
+            self.cursors = list(map(Cursor, log.partitions, log.ranges(replay), strict=True))
         self.live = live or self
         """The group's own progress, which also takes what its replays park."""
         self.parked: dict[str, tuple[float, Record, History]] = {}

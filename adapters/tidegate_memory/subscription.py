@@ -21,7 +21,7 @@ _MIN_TIMER = 0.001
 class MemorySubscription:
     """Runs only when woken, by a call or by the one timer of its earliest delayed copy."""
 
-    def __init__(self, progress: Progress, members: list["MemorySubscription"], sink: Sink) -> None:
+    def __init__(self, progress: Progress, members: list[MemorySubscription], sink: Sink) -> None:
         self.assignment: MemoryAssignment | None = None
         self.closed = False
         self._progress = progress

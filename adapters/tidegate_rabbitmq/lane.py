@@ -37,7 +37,7 @@ def read_record(record: object) -> tuple[bytes | None, list[str]]:
 
 
 class Lane:
-    def __init__(self, epoch: Epoch, index: int, queue: Queue, changed: Callable[["Lane"], None]) -> None:
+    def __init__(self, epoch: Epoch, index: int, queue: Queue, changed: Callable[[Lane], None]) -> None:
         self.index, self.queue = index, queue
         self.name: bytes | None = None
         self.stored = 0

@@ -1,16 +1,14 @@
 """A delivery, decoded only as far as it is used."""
 
 import hashlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pika import BasicProperties
 
 from tidegate.history import PREFIX
 from tidegate.message import Message
 from tidegate_rabbitmq.properties import Headers, find_number, read_headers, read_properties
-
-if TYPE_CHECKING:
-    from tidegate_rabbitmq.feed import Feed
+lazy from tidegate_rabbitmq.feed import Feed
 
 KEY_HEADER = f"{PREFIX}key"
 _BROKERS_OWN = {"x-delivery-count", "x-acquired-count", "x-stream-offset"}
@@ -36,7 +34,7 @@ class RabbitMessage(Message):
     )
 
     body: bytes
-    feed: "Feed"
+    feed: Feed
     queue: str
     lane: bytes | None
     """The lane that it was set aside in. Set only on deliveries from side queues."""

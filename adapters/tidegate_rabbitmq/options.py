@@ -68,7 +68,7 @@ def check_options(
     files = {name: query.pop(name) for name in _TLS_FILES & query.keys()}
     try:
         parameters = pika.URLParameters(parts._replace(query=urlencode(query)).geturl())
-    except (ValueError, TypeError, SyntaxError, AttributeError, OSError):
+    except ValueError, TypeError, SyntaxError, AttributeError, OSError:
         raise ConfigError(
             f"The RabbitMQ URL has an unknown or bad option among: {', '.join(query)}"
         ) from None

@@ -143,7 +143,7 @@ class RabbitParking:
         self._bytes += len(message.body)
         try:
             at = float(unwrap(message, with_history=False).get(PARKED_AT, 0))
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             at = 0.0
         return at if math.isfinite(at) else 0.0, channel, message.tag, message.fingerprint(), *stored
 

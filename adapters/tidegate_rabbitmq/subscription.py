@@ -34,7 +34,7 @@ class RabbitSubscription:
         connector: Connector,
         source: Source,
         sink: Sink,
-        on_close: Callable[["RabbitSubscription"], None],
+        on_close: Callable[[RabbitSubscription], None],
     ) -> None:
         self._connector, self._source, self._sink, self._on_close = connector, source, sink, on_close
         self._topology = Topology(source, connector.group)

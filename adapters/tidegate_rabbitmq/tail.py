@@ -31,7 +31,7 @@ def decode(body: bytes) -> Record:
     """Empty if it is corrupt, foreign or newer."""
     try:
         record = json.loads(body)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return {}
     return record if isinstance(record, dict) and record.get("format") == _FORMAT else {}
 

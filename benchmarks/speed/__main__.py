@@ -9,6 +9,7 @@ import os
 import pickle
 import platform
 import pstats
+import shutil
 import subprocess
 import sys
 import time
@@ -111,8 +112,10 @@ class Bench:
         return result
 
     def _ask(self, contender: Contender, job: Job) -> Result:
+        if not shutil.which(contender.python):
+            return Result(problem=f"not installed: {contender.python}")
         if contender not in self._runners:
-            command = [sys.executable, "-m", f"{__package__}.runner", contender.module]
+            command = [contender.python, "-m", f"{__package__}.runner", contender.module]
             folder = Path(sys.prefix, "peers", contender.package)
             environment = os.environ | {"PYTHONPATH": str(folder)} if contender.package else None
             process = subprocess.Popen(

@@ -65,7 +65,7 @@ class Workload:
     quorum: int = 0
     """The backlog on each broker, or 0 where the workload is not run."""
 
-    def on(self, broker: str, scale: float) -> "Workload":
+    def on(self, broker: str, scale: float) -> Workload:
         count = math.ceil(getattr(self, broker) * scale)
         partitions = self.backlog.partitions if broker == "kafka" else 1
         return replace(self, backlog=replace(self.backlog, count=count, partitions=partitions))

@@ -4,10 +4,11 @@ import asyncio
 import inspect
 import logging
 import os
+from annotationlib import Format
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from tidegate.broker import Broker
 from tidegate.connection import Connection
@@ -37,8 +38,6 @@ from tidegate.units import DurationLike, seconds
 log = logging.getLogger("tidegate")
 
 Lifespan = Callable[[], AsyncIterator[Any] | AbstractAsyncContextManager[Any]]
-L = TypeVar("L", bound=Lifespan)
-M = TypeVar("M", bound=Middleware)
 ConfigFile = str | os.PathLike[str] | None
 
 
@@ -120,7 +119,7 @@ class App(Router, Operations):
         if self._governor is not None:
             self._governor.watch(name, self._signals[name])
 
-    def lifespan(self, function: L) -> L:
+    def lifespan[L: Lifespan](self, function: L) -> L:
         """Decorate an async generator: up to its `yield` runs before any handler, and the rest after all."""
         if inspect.isasyncgenfunction(function):
             self._lifespans.append(asynccontextmanager(function))
@@ -130,10 +129,10 @@ class App(Router, Operations):
             raise ConfigError("@app.lifespan takes an `async def` with no parameters and one `yield`")
         return function
 
-    def middleware(self, function: M) -> M:
+    def middleware[M: Middleware](self, function: M) -> M:
         """Decorate `async def wrap(ctx, call_next)`. It runs around each call, the first one outermost."""
         try:
-            inspect.signature(function).bind(None, None)
+            inspect.signature(function, annotation_format=Format.FORWARDREF).bind(None, None)
         except TypeError:
             raise ConfigError("@app.middleware takes `async def wrap(ctx, call_next)`") from None
         if not is_async(function):

@@ -16,7 +16,7 @@ class Connection:
         settings: Settings,
         adapter: Broker | None,
         override: Broker | None,
-        previous: "Connection | None",
+        previous: Connection | None,
     ) -> None:
         self.users = 0
         self._url = settings.broker if override is None else None

@@ -1,19 +1,15 @@
 """What a handler can know about the call that it is in."""
 
-from typing import TYPE_CHECKING
-
 from tidegate.message import Message
 from tidegate.overload.levels import Level
 from tidegate.selectors import as_text
-
-if TYPE_CHECKING:
-    from tidegate.scheduling.job import Job
+lazy from tidegate.scheduling.job import Job
 
 
 class Context:
     __slots__ = ("_job",)
 
-    def __init__(self, job: "Job") -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
 
     @property

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin, get_type_hints
@@ -86,7 +87,7 @@ def _read_signature(function: Callable[..., Any], has_decoder: bool) -> tuple[An
         raise ConfigError("a handler cannot be a generator")
     if not is_async(function) and is_async(inspect.unwrap(function)):
         raise ConfigError("a plain decorator hides this async function; make its wrapper `async def`")
-    parameters = list(inspect.signature(function).parameters.values())
+    parameters = list(inspect.signature(function, annotation_format=Format.FORWARDREF).parameters.values())
     hints = {parameter.name: _annotation(function, parameter) for parameter in parameters}
     if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
         raise ConfigError("the first parameter must take the message's body")

@@ -40,7 +40,7 @@ class History(NamedTuple):
         ]
 
     @classmethod
-    def from_headers(cls, headers: Iterable[tuple[object, object]]) -> "History":
+    def from_headers(cls, headers: Iterable[tuple[object, object]]) -> History:
         """Read a copy's headers. A bad value counts as absent."""
         row: list[object] = []
         for name, value in headers:
@@ -75,7 +75,7 @@ def _parse(value: object, default: object) -> object:
         return value[:MAX_TEXT_BYTES] if isinstance(value, str) else default
     try:
         number = float(value) if isinstance(value, str | int | float) else math.nan
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return default
     if not 0 <= number < _MAX_NUMBER:
         return default

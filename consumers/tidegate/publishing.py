@@ -16,7 +16,7 @@ def encode_body(body: Any) -> bytes | None:
         return None if body is None else bytes(body)
     try:
         return body.encode() if isinstance(body, str) else to_json(body)
-    except (PydanticSerializationError, UnicodeError):
+    except PydanticSerializationError, UnicodeError:
         raise ConfigError(f"This {type(body).__name__} cannot be sent as text or JSON: pass bytes") from None
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from tidegate.decoding import Decoder
 from tidegate.dependencies.dependency import Dependency
@@ -15,8 +15,6 @@ from tidegate.selectors import Selection, Selector, parse_deadline, parse_select
 from tidegate.settings import SourceSettings
 from tidegate.units import DurationLike
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 class Router:
     """A module's handlers, for `app.include`."""
@@ -25,13 +23,13 @@ class Router:
         self.handlers: list[Handler] = []
         self._parents: list[Router] = []
 
-    def include(self, router: "Router") -> None:
+    def include(self, router: Router) -> None:
         """Take on the router's handlers, and any that it gets later."""
         router._parents.append(self)
         for handler in router.handlers:
             self._add(handler)
 
-    def handler(
+    def handler[F: Callable[..., Any]](
         self,
         source: SourceName | Sequence[SourceName],
         *,

@@ -2,14 +2,15 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar, get_args
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, ValidationError, model_validator
 
 from tidegate.errors import ConfigError
 
-T = TypeVar("T")
-Word = Annotated[T, BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)]
+type Word[T] = Annotated[
+    T, BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+]
 """One of a fixed set of words, in any letter case."""
 
 
@@ -48,7 +49,7 @@ class Schema(BaseModel):
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
 
-    def overlaid(self, *others: "Schema") -> Self:
+    def overlaid(self, *others: Schema) -> Self:
         """A copy with whatever the others set explicitly, the last one winning."""
         return self.model_copy(update={k: v for other in others for k, v in other.given().items()})
 

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr
 
@@ -23,8 +23,6 @@ _FILE_VARIABLE = f"{_PREFIX}CONFIG"
 _LARGEST_FILE = 8 << 20
 # Kubernetes sets these for any Service whose name starts with "tidegate".
 _SERVICE_LINK = re.compile(r"TIDEGATE_([A-Z0-9]+_)*(SERVICE_HOST|SERVICE_PORT\w*|PORT(_\d+_\w+)?)")
-
-T = TypeVar("T")
 
 
 def _address(value: object) -> object:
@@ -96,7 +94,7 @@ def load_settings(code: Settings, file: str | os.PathLike[str] | None = None) ->
     return code
 
 
-def sections_for(name: str, sections: Mapping[str, T]) -> list[T]:
+def sections_for[T](name: str, sections: Mapping[str, T]) -> list[T]:
     """The sections that apply to `name`, in order. `payments_eu` reaches `Payments.EU`, as variables must."""
     return [section for key, section in sections.items() if key in (name, plain(name))]
 

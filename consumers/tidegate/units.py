@@ -53,7 +53,7 @@ def per_second(value: object, *, or_zero: bool = False) -> float:
     period = period.strip() or "s"
     try:
         rate = float(count) / seconds(period if re.match(_NUMBER, period) else f"1{period}")
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         rate = math.nan
     if not (0 < rate < math.inf or (or_zero and rate == 0)):
         raise ValueError("expected a rate above zero, such as '200/s', '30/min' or a number per second")

@@ -27,7 +27,7 @@ def docker_runs() -> bool:
     try:
         with contextlib.closing(docker.from_env(timeout=5)) as client:
             return bool(client.ping())
-    except (docker.errors.DockerException, OSError):
+    except docker.errors.DockerException, OSError:
         return False
 
 

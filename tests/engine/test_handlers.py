@@ -226,7 +226,8 @@ async def bare(body): ...
 async def extra(body: bytes, db): ...
 async def backwards(ctx: Context, body: bytes): ...
 async def unreadable(body: threading.Thread): ...
-async def unresolved(body: "Missing"): ...  # noqa: F821
+async def unresolved(body: Missing): ...  # noqa: F821
+async def quoted(body: "Missing"): ...  # noqa: F821, UP037
 async def good(body: Charge): ...
 async def generator(body: bytes):
     yield
@@ -241,6 +242,7 @@ async def generator(body: bytes):
         (backwards, {}, "body comes first"),
         (unreadable, {}, "cannot be read from JSON"),
         (unresolved, {}, "cannot be resolved"),
+        (quoted, {}, "cannot be resolved"),
         (generator, {}, "generator"),
         (good, {"order_by": "body:acount"}, "did you mean 'account'"),
         (good, {"tenant": "tenant"}, "tenant= takes"),
@@ -257,6 +259,22 @@ async def generator(body: bytes):
 def test_a_wrong_handler_is_refused_by_name(app, function, options, message):
     with pytest.raises(ConfigError, match=f"Handler '{function.__name__}'.*{message}"):
         app.handler("in", **options)(function)
+
+
+async def test_names_that_exist_only_for_type_checkers_do_no_harm(app):
+    seen = []
+
+    @app.middleware
+    async def wrap(ctx: Context, call_next: Missing):  # noqa: F821
+        await call_next()
+
+    @app.handler("in")
+    async def handle(body: Charge, ctx: Context, db: Missing | None = None) -> Missing:  # noqa: F821
+        seen.append((body.cents, ctx.attempt))
+
+    async with Harness(app) as harness:
+        await harness.send("in", {"accountId": "a", "cents": 5})
+    assert seen == [(5, 1)]
 
 
 def test_two_handlers_cannot_take_the_same_messages(app):

@@ -92,7 +92,7 @@ class Stage:
         serials = range(len(self.scripts), len(self.scripts) + len(scripts))
         self.scripts += scripts
         self._unfinished += serials
-        await self.rig.produce(self.source, map(_record, serials, scripts))
+        await self.rig.produce(self.source, map(_record, serials, scripts, strict=True))
         self.sent_at += [time.monotonic()] * len(scripts)
         return serials
 

@@ -51,7 +51,10 @@ async def test_a_deleted_parking_topic_is_made_again_and_old_purges_hide_nothing
     await rig.admin.delete_topics([side(rig, source, "parked")])
 
     async def gone():
-        return not await parked(sink.broker, source)
+        try:
+            return not await parked(sink.broker, source)
+        except BrokerError:  # It went during the read.
+            return False
 
     async def park(message):
         try:

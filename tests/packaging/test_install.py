@@ -13,7 +13,7 @@ from .tools import OTHER, ROOT, call, check_billing, check_missing_extra, check_
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 
-OLDEST = 11
+OLDEST = 15
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +42,7 @@ def origins(tmp_path_factory):
     for arguments in (["init"], ["add", "."], ["commit", "--message", "Snapshot"]):
         call(*git, *arguments, cwd=repository)
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", repository, cwd=wheels)
-    # The pip that comes with Python 3.11 refuses a git URL with no host.
-    return {"wheel": next(wheels.glob("*.whl")).as_uri(), "git": f"git+file://localhost{repository}"}
+    return {"wheel": next(wheels.glob("*.whl")).as_uri(), "git": f"git+{repository.as_uri()}"}
 
 
 @pytest.mark.parametrize(

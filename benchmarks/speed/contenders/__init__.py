@@ -1,5 +1,6 @@
 """One module for each contender. Its `run(job)` consumes until the process is ended."""
 
+import sys
 from typing import Literal, NamedTuple
 
 
@@ -10,6 +11,7 @@ class Contender(NamedTuple):
     brokers: tuple[str, ...]
     package: str = ""
     """A peer's name in peers.txt, and so of the folder where it is installed with its own dependencies."""
+    python: str = sys.executable
 
 
 _KAFKA, _RABBITMQ = ("kafka",), ("classic", "quorum")
@@ -21,7 +23,7 @@ CONTENDERS = [
     Contender("pika", "with_pika", "bare", _RABBITMQ),
     Contender("aio-pika", "with_aio_pika", "bare", _RABBITMQ),
     Contender("faststream", "with_faststream", "peer", BROKERS, "faststream"),
-    Contender("quix", "with_quix", "peer", _KAFKA, "quixstreams"),
+    Contender("quix", "with_quix", "peer", _KAFKA, "quixstreams", "python3.14"),
     Contender("pyrallel", "with_pyrallel", "peer", _KAFKA, "pyrallel-consumer"),
     Contender("faust", "with_faust", "peer", _KAFKA, "faust-streaming"),
     Contender("rabbitkit", "with_rabbitkit", "peer", _RABBITMQ, "rabbitkit"),

@@ -5,15 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from statistics import median_low
-from typing import TypeVar
 
 from tidegate.asgi.http import Scope
 from tidegate.dependencies.calls import Calls
 from tidegate.overload.classifier import EXPIRY
 from tidegate.overload.governor import PROCESS
 from tidegate.overload.signals import DependencySignals
-
-T = TypeVar("T")
 
 # Clients choose the paths, so only the latest are kept, and only their beginnings.
 _KEPT = 1024
@@ -74,7 +71,7 @@ class Latencies:
         return {subject: median_low(ratios) for subject, ratios in votes.items()}
 
 
-def _keep(latest: dict[T, _Endpoint], key: T, endpoint: _Endpoint) -> None:
+def _keep[T](latest: dict[T, _Endpoint], key: T, endpoint: _Endpoint) -> None:
     latest.pop(key, None)
     latest[key] = endpoint
     if len(latest) > _KEPT:

@@ -2,16 +2,18 @@
 
 import functools
 import inspect
+import os
+import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from datetime import UTC, datetime
+from typing import Annotated, Any
 
 import typer
 
 from tidegate.cli.target import Tenant
 from tidegate.errors import ConfigError
-
-if TYPE_CHECKING:
-    from tidegate.operations.parked import Filters
+lazy from tidegate.operations.parked import Filters
+lazy from tidegate.operations.times import moment
 
 
 def _filters(
@@ -27,13 +29,7 @@ def _filters(
     since: Annotated[str | None, typer.Option(metavar="TIME", help="Parked at or after this.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Parked at or before this.")] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="Only the oldest N that match.")] = None,
-) -> "Filters":
-    import os
-    import time
-    from datetime import UTC, datetime
-
-    from tidegate.operations.times import moment
-
+) -> Filters:
     def resolved(text: str | None, option: str) -> datetime | None:
         return None if text is None else datetime.fromtimestamp(moment(text, time.time(), option), UTC)
 

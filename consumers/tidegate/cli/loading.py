@@ -1,36 +1,35 @@
 """What the commands share: finding the user's app, and running a coroutine."""
 
+import gc
 import importlib
 import os
 import sys
 from collections.abc import Coroutine
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
+lazy import asyncio
+lazy import logging
 
 import typer
 
 from tidegate.errors import ConfigError
-
-if TYPE_CHECKING:
-    from tidegate.app import App
+lazy from tidegate.app import App
 
 # More than the objects of one delivery, which would otherwise be searched for cycles again and again.
 _COLLECT_AFTER = 5000
 _REUSED_BLOCK = 4 << 20
 
-T = TypeVar("T")
 AppName = Annotated[str, typer.Argument(metavar="APP", help="The app, as module:attribute.")]
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Settings. The default is ./tidegate.toml.")
 ]
 
 
-def load_app(name: str, config: Path | None = None, **overrides: Any) -> "App":
+def load_app(name: str, config: Path | None = None, **overrides: Any) -> App:
     """`billing`, `billing:app` and `src/billing.py:app` all work. An override of `None` is left out."""
-    from tidegate.app import App
-
     location, _, attribute = name.strip().partition(":")
     is_path = location.endswith(".py") or os.sep in location
     module_name = Path(location).stem if is_path else location
@@ -69,12 +68,8 @@ def _import_file(name: str, folder: Path) -> ModuleType:
     return module
 
 
-def run_async(main: Coroutine[Any, Any, T]) -> T:
+def run_async[T](main: Coroutine[Any, Any, T]) -> T:
     """On uvloop, where that is installed. The process is ours, so its memory management is tuned too."""
-    import asyncio
-    import gc
-    from importlib.util import find_spec
-
     factory = importlib.import_module("uvloop").new_event_loop if find_spec("uvloop") else None
     # Once it has freed a block this large, glibc reuses smaller ones instead of mapping fresh pages for each.
     bytes(_REUSED_BLOCK)
@@ -86,8 +81,6 @@ def run_async(main: Coroutine[Any, Any, T]) -> T:
 
 def log_to_stderr(level: str = "info") -> None:
     """Does nothing to the handlers of an app that has set up logging itself."""
-    import logging
-
     if level.upper() not in logging.getLevelNamesMapping():
         raise ConfigError("--log-level is one of debug, info, warning, error")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")

@@ -1,6 +1,6 @@
 """`tidegate pause`, `resume`, `limit`, `level` and `orders`"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -8,9 +8,7 @@ from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, as_json, counted, say
 from tidegate.cli.target import SourceName, Tenant, open_app, trimmed
 from tidegate.errors import ConfigError, TidegateError
-
-if TYPE_CHECKING:
-    from tidegate.operations.desk import Receipt
+lazy from tidegate.operations.desk import Receipt
 
 For = Annotated[
     str | None,
@@ -84,7 +82,7 @@ def orders(name: AppName, json: AsJson = False, config: ConfigFile = None) -> No
         say(line)
 
 
-def _report(receipt: "Receipt", json: bool) -> None:
+def _report(receipt: Receipt, json: bool) -> None:
     if json:
         print(as_json(receipt))
     else:

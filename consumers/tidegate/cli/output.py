@@ -3,16 +3,16 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy from pydantic_core import to_jsonable_python
+lazy from rich.console import Console
+lazy from rich.table import Table
+lazy from rich.text import Text
 
 from tidegate.errors import TidegateError
 from tidegate.text import inert
-
-if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.table import Table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -26,8 +26,6 @@ def say(text: str = "", *, aside: bool = False) -> None:
 
 def as_json(value: Any, indent: int | None = 2) -> str:
     """All ASCII, so that it is safe on a terminal too."""
-    from pydantic_core import to_jsonable_python
-
     return json.dumps(to_jsonable_python(value, inf_nan_mode="null"), indent=indent)
 
 
@@ -35,20 +33,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def console(*, stderr: bool = False) -> "Console":
-    from rich.console import Console
-
+def console(*, stderr: bool = False) -> Console:
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
     # Nothing is cut or wrapped to fit a pipe.
     width = None if terminal else 1000
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """A heading that begins with `>` has its column aligned right. A cell may be `(text, style)`."""
-    from rich.table import Table
-    from rich.text import Text
-
     grid = Table(box=None, pad_edge=False)
     for heading in headings:
         right = heading.startswith(">")

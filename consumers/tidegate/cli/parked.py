@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -13,11 +13,12 @@ from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, console, 
 from tidegate.cli.progress import INTERRUPTED, progress_bar, run_interruptibly
 from tidegate.cli.target import SourceName, open_app
 from tidegate.errors import TidegateError
-
-if TYPE_CHECKING:
-    from tidegate.app import App
-    from tidegate.operations.parked import Filters
-    from tidegate.operations.resolving import Resolved
+lazy from tidegate.app import App
+lazy from tidegate.operations import naming
+lazy from tidegate.operations.parked import Filters
+lazy from tidegate.operations.resolving import Resolved
+lazy from tidegate.operations.times import moment_text
+lazy from tidegate.units import per_second
 
 parked = typer.Typer(help="Look at, redrive or purge parked messages.", no_args_is_help=True)
 
@@ -27,7 +28,7 @@ parked = typer.Typer(help="Look at, redrive or purge parked messages.", no_args_
 def list_(
     name: AppName,
     source: SourceName,
-    filters: "Filters",
+    filters: Filters,
     by: Annotated[str | None, typer.Option(metavar="FIELD", help="Count by reason, error or tenant.")] = None,
     json: AsJson = False,
     config: ConfigFile = None,
@@ -53,7 +54,7 @@ def list_(
 @parked.command()
 @with_filters
 def show(
-    name: AppName, source: SourceName, filters: "Filters", json: AsJson = False, config: ConfigFile = None
+    name: AppName, source: SourceName, filters: Filters, json: AsJson = False, config: ConfigFile = None
 ) -> None:
     """Show the oldest parked message that matches, with its headers and body."""
     if filters["limit"] is None:
@@ -68,7 +69,7 @@ def show(
 def redrive(
     name: AppName,
     source: SourceName,
-    filters: "Filters",
+    filters: Filters,
     rate: Annotated[
         str | None, typer.Option(metavar="10/s", help="The default is as fast as the workers take them.")
     ] = None,
@@ -78,9 +79,6 @@ def redrive(
     config: ConfigFile = None,
 ) -> None:
     """Give parked messages back to the group, with fresh attempts. Safe to interrupt."""
-    from tidegate.operations import naming
-    from tidegate.units import per_second
-
     app = open_app(name, config)
     if rate is not None:
         naming.read("--rate", per_second, rate)
@@ -102,15 +100,13 @@ def redrive(
 def purge(
     name: AppName,
     source: SourceName,
-    filters: "Filters",
+    filters: Filters,
     dry_run: DryRun = False,
     yes: Yes = False,
     json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
     """Discard parked messages for good. Asks first."""
-    from tidegate.operations.times import moment_text
-
     app = open_app(name, config)
     ends = {"since": filters["since"], "until": filters["until"]}
     when = "".join(
@@ -122,10 +118,8 @@ def purge(
     _act("purged", count, dry_run, json, lambda show: app.purge(source, on_progress=show, **filters))
 
 
-async def _survey(app: "App", source: str, filters: "Filters") -> tuple[int, bool]:
+async def _survey(app: App, source: str, filters: Filters) -> tuple[int, bool]:
     """Counts, and narrows the filters so that nothing which is parked after this is touched."""
-    from tidegate.operations import naming
-
     count, latest = 0, 0.0
     handler = naming.handler_of(app.handlers, source)
     async with app.connected() as broker:
@@ -141,11 +135,11 @@ def _act(
     total: int,
     dry_run: bool,
     json: bool,
-    start: Callable[[Callable[["Resolved"], None]], Coroutine[Any, Any, int]],
+    start: Callable[[Callable[[Resolved], None]], Coroutine[Any, Any, int]],
 ) -> None:
     count, finished = 0, True
 
-    def note(progress: "Resolved") -> None:
+    def note(progress: Resolved) -> None:
         nonlocal count
         count = progress.done
         show_progress(count, total, progress.waiting)

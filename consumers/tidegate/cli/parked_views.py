@@ -2,13 +2,13 @@
 
 import base64
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tidegate.cli.output import as_json, console, counted, say, table
 from tidegate.text import inert
-
-if TYPE_CHECKING:
-    from tidegate.broker import Parked
+lazy from tidegate.broker import Parked
+lazy from tidegate.operations.parked import history_of
+lazy from tidegate.operations.times import moment_text
 
 NONE = "No parked message matches."
 _LISTED = 50
@@ -17,10 +17,7 @@ _PAGE = 1000
 _BODY_SHOWN = 64 << 10
 
 
-async def print_list(found: AsyncIterator["Parked"], limit: int | None) -> None:
-    from tidegate.operations.parked import history_of
-    from tidegate.operations.times import moment_text
-
+async def print_list(found: AsyncIterator[Parked], limit: int | None) -> None:
     count, most = 0, limit or _LISTED
     rows: list[tuple[object, ...]] = []
 
@@ -43,7 +40,7 @@ async def print_list(found: AsyncIterator["Parked"], limit: int | None) -> None:
         say(f"{counted(count, 'parked message')}." if count else NONE)
 
 
-async def print_json(found: AsyncIterator["Parked"], *, whole: bool) -> int:
+async def print_json(found: AsyncIterator[Parked], *, whole: bool) -> int:
     """One array, written as it is read."""
     count = 0
     async for each in found:
@@ -53,9 +50,7 @@ async def print_json(found: AsyncIterator["Parked"], *, whole: bool) -> int:
     return count
 
 
-async def print_whole(found: AsyncIterator["Parked"]) -> int:
-    from tidegate.operations.times import moment_text
-
+async def print_whole(found: AsyncIterator[Parked]) -> int:
     count = 0
     async for each in found:
         if count:
@@ -77,9 +72,7 @@ async def print_whole(found: AsyncIterator["Parked"]) -> int:
     return count
 
 
-def _fields(parked: "Parked", whole: bool) -> dict[str, Any]:
-    from tidegate.operations.parked import history_of
-
+def _fields(parked: Parked, whole: bool) -> dict[str, Any]:
     message, history = parked.message, history_of(parked)
     fields: dict[str, Any] = {
         "id": parked.id,

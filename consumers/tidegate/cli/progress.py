@@ -3,13 +3,19 @@
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
+lazy import asyncio
+
+lazy from rich.console import Group
+lazy from rich.live import Live
+lazy from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+lazy from rich.text import Text
 
 from tidegate.cli.loading import run_async
 from tidegate.cli.output import console, say
 from tidegate.text import inert
+lazy from tidegate.runtime.shutdown import on_first_signal
 
-T = TypeVar("T")
 INTERRUPTED = 130
 _LINE_EVERY = 10.0
 
@@ -17,11 +23,6 @@ _LINE_EVERY = 10.0
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int, str], None]]:
     """Yields `show(done, total, note)`. Without a terminal, it prints a line every 10 s."""
-    from rich.console import Group
-    from rich.live import Live
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-    from rich.text import Text
-
     screen = console(stderr=True)
     figures = TextColumn("{task.completed:,}/{task.total:,}  {task.fields[rate]}/s", markup=False)
     bar = Progress(BarColumn(), figures, TimeRemainingColumn(), console=screen, speed_estimate_period=10)
@@ -52,11 +53,8 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int, str], None]]:
         yield show
 
 
-def run_interruptibly(work: Coroutine[Any, Any, T]) -> T | None:
+def run_interruptibly[T](work: Coroutine[Any, Any, T]) -> T | None:
     """Ctrl-C and SIGTERM cancel it and wait for its clean-up, and it returns `None`. A second one kills."""
-    import asyncio
-
-    from tidegate.runtime.shutdown import on_first_signal
 
     async def main() -> T | None:
         task = asyncio.ensure_future(work)

@@ -2,7 +2,8 @@
 
 import shlex
 import sys
-from typing import TYPE_CHECKING, Annotated
+from contextlib import redirect_stdout
+from typing import Annotated
 
 import typer
 
@@ -11,10 +12,12 @@ from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, counted, 
 from tidegate.cli.progress import INTERRUPTED, progress_bar, run_interruptibly
 from tidegate.cli.target import SourceName, open_app
 from tidegate.text import span_text
-
-if TYPE_CHECKING:
-    from tidegate.operations.replay import ReplayReport
-    from tidegate.operations.replay_plan import ReplayPlan
+lazy from tidegate.operations import naming
+lazy from tidegate.operations.replay import ReplayReport
+lazy from tidegate.operations.replay_plan import ReplayPlan
+lazy from tidegate.operations.times import moment_text, offsets_text
+lazy from tidegate.settings import Settings
+lazy from tidegate.units import per_second
 
 
 def replay(
@@ -45,19 +48,13 @@ def replay(
     config: ConfigFile = None,
 ) -> None:
     """Run a source's handlers over past messages, yielding to the live workers."""
-    from contextlib import redirect_stdout
-
-    from tidegate.operations import naming
-    from tidegate.settings import Settings
-    from tidegate.units import per_second
-
     app = open_app(app_name, config)
     Settings.check({"metrics": metrics}, "--metrics")
     app.check()
     if rate is not None:
         naming.read("--rate", per_second, rate)
 
-    async def survey() -> tuple["ReplayPlan", bool]:
+    async def survey() -> tuple[ReplayPlan, bool]:
         handler = naming.handler_of(app.handlers, source)
         async with app.connected() as broker:
             plan = await app.plan_replay(
@@ -78,7 +75,7 @@ def replay(
 
     latest: ReplayReport | None = None
 
-    def note(report: "ReplayReport") -> None:
+    def note(report: ReplayReport) -> None:
         nonlocal latest
         latest = report
         show(report.total - report.remaining, report.total, report.waiting)
@@ -94,9 +91,7 @@ def replay(
         raise typer.Exit(INTERRUPTED)
 
 
-def _described(plan: "ReplayPlan") -> str:
-    from tidegate.operations.times import moment_text, offsets_text
-
+def _described(plan: ReplayPlan) -> str:
     span = plan.range
     if plan.complete:
         return f"The replay {span.name!r} is complete already. To run a range again, choose another name."
@@ -111,9 +106,7 @@ def _described(plan: "ReplayPlan") -> str:
     return f"{what} {plan.source!r}, {where}: {counted(plan.total, 'message')}."
 
 
-def _planned(plan: "ReplayPlan") -> dict[str, object]:
-    from tidegate.operations.times import offsets_text
-
+def _planned(plan: ReplayPlan) -> dict[str, object]:
     span = plan.range
     return {
         "source": plan.source,
@@ -127,7 +120,7 @@ def _planned(plan: "ReplayPlan") -> dict[str, object]:
     }
 
 
-def _summary(report: "ReplayReport") -> str:
+def _summary(report: ReplayReport) -> str:
     state = "is complete" if report.complete else f"stopped with about {report.remaining:,} left"
     counts = {"deferred": report.deferred, "parked": report.parked, "dropped": report.dropped}
     others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)

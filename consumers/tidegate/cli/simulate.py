@@ -4,10 +4,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+lazy from rich.progress import Progress
 
 from tidegate.cli.loading import ConfigFile
 from tidegate.cli.output import AsJson, as_json, console, say, table
 from tidegate.errors import TidegateError
+lazy from tidegate.simulation import run
+lazy from tidegate.simulation.report import page
+lazy from tidegate.simulation.scenario import built_in, load_scenario
+lazy from tidegate.simulation.summary import LEGEND, as_data, tables
 
 
 def simulate(
@@ -21,13 +26,6 @@ def simulate(
     json: AsJson = False,
 ) -> None:
     """Rehearse overload: the real engine against a modelled dependency, on a virtual clock."""
-    from rich.progress import Progress
-
-    from tidegate.simulation import run
-    from tidegate.simulation.report import page
-    from tidegate.simulation.scenario import built_in, load_scenario
-    from tidegate.simulation.summary import LEGEND, as_data, tables
-
     if name is None:
         listing = {each: load_scenario(each).description for each in built_in()}
         if json:

@@ -1,16 +1,16 @@
 """The app that an operator's command acts on, and the arguments that name its parts."""
 
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
+lazy import logging
 
 import typer
 
 from tidegate.cli.loading import load_app
 from tidegate.errors import ConfigError
-
-if TYPE_CHECKING:
-    from tidegate.app import App
+lazy from tidegate.app import App
 
 
 def trimmed(value: str | None) -> str | None:
@@ -31,11 +31,8 @@ class _Stderr:
         sys.stderr.write(text)
 
 
-def open_app(name: str, config: Path | None, *, remote: bool = True) -> "App":
+def open_app(name: str, config: Path | None, *, remote: bool = True) -> App:
     """`remote` is for commands that act on other processes, or on what those have stored."""
-    import logging
-    from contextlib import redirect_stdout
-
     # What the app's module prints must not end up in JSON.
     with redirect_stdout(sys.stderr):
         app = load_app(name, config)

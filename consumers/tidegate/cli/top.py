@@ -1,17 +1,22 @@
 """`tidegate top`"""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
+lazy import asyncio
 
 import typer
+lazy from rich.live import Live
+lazy from rich.text import Text
 
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, as_json, console
 from tidegate.cli.progress import run_interruptibly
 from tidegate.cli.target import open_app
-
-if TYPE_CHECKING:
-    from tidegate.app import App
+from tidegate.errors import BrokerError
+from tidegate.text import inert
+lazy from tidegate.app import App
+lazy from tidegate.cli.views import fleet_view
+lazy from tidegate.operations.desk import Desk
 
 _EVERY = 1.0
 
@@ -32,12 +37,7 @@ def top(
         run_interruptibly(_watch(app))
 
 
-async def _print(app: "App", json: bool) -> None:
-    import asyncio
-
-    from tidegate.cli.views import fleet_view
-    from tidegate.operations.desk import Desk
-
+async def _print(app: App, json: bool) -> None:
     async with app.connected() as broker, Desk.open(broker) as desk:
         roll = await desk.ask(status=True)
         if roll.answers:
@@ -53,17 +53,7 @@ async def _print(app: "App", json: bool) -> None:
         console().print(fleet_view(app.settings.group or "", roll, desk.orders()))
 
 
-async def _watch(app: "App") -> None:
-    import asyncio
-
-    from rich.live import Live
-    from rich.text import Text
-
-    from tidegate.cli.views import fleet_view
-    from tidegate.errors import BrokerError
-    from tidegate.operations.desk import Desk
-    from tidegate.text import inert
-
+async def _watch(app: App) -> None:
     async with app.connected() as broker, Desk.open(broker) as desk:
         with Live(Text("Asking the workers"), console=console(), screen=True, auto_refresh=False) as live:
             while True:

@@ -8,6 +8,7 @@ import typer
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, as_json, say
 from tidegate.cli.target import SourceName, Tenant, open_app, trimmed
+lazy from tidegate.operations.findings import IDLE
 
 
 def why(
@@ -19,8 +20,6 @@ def why(
     config: ConfigFile = None,
 ) -> None:
     """Say what keeps a source's messages waiting."""
-    from tidegate.operations.findings import IDLE
-
     answer = run_async(open_app(name, config).why(source, tenant=tenant, key=key))
     if json:
         print(as_json(answer))

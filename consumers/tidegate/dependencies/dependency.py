@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from types import EllipsisType, TracebackType
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.dependencies.door import PATIENCE
@@ -16,9 +16,7 @@ from tidegate.outcomes import Defer, Park, Refused
 from tidegate.overload.levels import PRIORITIES, Level, Priority
 from tidegate.settings import DependencySettings
 from tidegate.units import DurationLike, seconds
-
-if TYPE_CHECKING:
-    from tidegate.overload.governor import Governor
+lazy from tidegate.overload.governor import Governor
 
 _DEFAULT_WAIT = 5.0
 
@@ -59,7 +57,7 @@ RUNNER: ContextVar[Runner | None] = ContextVar("tidegate_runner", default=None)
 class Dependency:
     """Something that handlers call and can overload. Made by `app.dependency`."""
 
-    def __init__(self, name: str, settings: DependencySettings, governor: Callable[[], "Governor"]) -> None:
+    def __init__(self, name: str, settings: DependencySettings, governor: Callable[[], Governor]) -> None:
         self.name = name
         self.settings = settings
         self._governor = governor
@@ -70,7 +68,7 @@ class Dependency:
 
     def call(
         self, *, priority: Priority | None = None, wait: DurationLike | EllipsisType | None = ...
-    ) -> "Call":
+    ) -> Call:
         """Mark one call, with `async with`, or with `with` in a thread. It also works outside handlers.
 
         It waits for a permit for `wait`, or else the dependency's timeout or 5 s, and then raises `Refused`.

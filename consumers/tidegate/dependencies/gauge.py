@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable, Generator
-from typing import TypeVar
 
 from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.curve import Curve
 from tidegate.dependencies.window import TELLING, Shape, Window, thinned
 
-T = TypeVar("T")
-Ticks = Generator[None, None, T]
+type Ticks[T] = Generator[None, None, T]
 """Work that takes several ticks: each `yield` waits for the next."""
 
 _SMALL_CHANGE = 0.1

@@ -1,14 +1,12 @@
 """A `call()` block's place inside a door, which it gives up while a block nested in it waits."""
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tidegate.dependencies.door import Door
+lazy from tidegate.dependencies.door import Door
 
 
 class Place:
-    def __init__(self, door: "Door", deadline: float) -> None:
+    def __init__(self, door: Door, deadline: float) -> None:
         self.deadline = deadline
         """When the block times out."""
         self._door = door

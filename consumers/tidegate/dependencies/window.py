@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from statistics import median_high
-from typing import TypeVar
 
 from tidegate.dependencies.calls import Calls
 
@@ -27,10 +26,8 @@ _MANY = 100
 _DOUBT = 0.5
 """Variance of an imagined extra call, so that a few calls that happen to agree prove little."""
 
-T = TypeVar("T")
 
-
-def thinned(values: list[T], most: int = _SAMPLE) -> list[T]:
+def thinned[T](values: list[T], most: int = _SAMPLE) -> list[T]:
     return values[:: len(values) // most + 1]
 
 
@@ -42,7 +39,7 @@ class Shape:
         self.tail = 1.0
         self._recent: deque[tuple[float, float]] = deque([(self.variance, self.tail)], _REMEMBERED)
 
-    def learn(self, window: "Window") -> None:
+    def learn(self, window: Window) -> None:
         if window.samples >= TELLING:
             self._recent.append((window.variance, window.tail))
             self.variance, self.tail = map(median_high, zip(*self._recent, strict=True))

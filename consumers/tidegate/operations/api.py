@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Literal, Unpack, cast
+from typing import Literal, Unpack, cast
 
 from tidegate.broker import Parked
 from tidegate.clock import running_clock
@@ -21,9 +21,7 @@ from tidegate.operations.wire import Question
 from tidegate.overload.levels import Level, LevelName, level_named
 from tidegate.settings import Settings
 from tidegate.units import DurationLike, per_second
-
-if TYPE_CHECKING:
-    from tidegate.app import App
+lazy from tidegate.app import App
 
 log = logging.getLogger("tidegate")
 
@@ -34,7 +32,7 @@ def _unwatched(_: object) -> None:
 
 class Operations:
     @property
-    def _app(self) -> "App":
+    def _app(self) -> App:
         return cast("App", self)
 
     # Standing orders. Each lasts for `duration`, or else until it is lifted.

@@ -56,7 +56,7 @@ class Desk:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, broker: Broker, *watched: str) -> AsyncIterator["Desk"]:
+    async def open(cls, broker: Broker, *watched: str) -> AsyncIterator[Desk]:
         desk = cls(broker)
         desk.kept = dict.fromkeys(watched)
         async with background(desk.channel.listen()):

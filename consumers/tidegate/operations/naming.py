@@ -1,7 +1,6 @@
 """Checks what an operator typed against what the app has."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, TypeVar
 
 from tidegate.broker import Broker
 from tidegate.dependencies.dependency import Dependency
@@ -9,11 +8,8 @@ from tidegate.errors import ConfigError
 from tidegate.handler import BROKER_ORDER, Handler
 from tidegate.schema import suggestion
 from tidegate.settings import sections_for
+lazy from tidegate.app import App
 
-if TYPE_CHECKING:
-    from tidegate.app import App
-
-T = TypeVar("T")
 _LONGEST_NAME = 1000
 
 
@@ -38,7 +34,7 @@ def dependency_name(given: object, known: Collection[str], where: str = "") -> s
     return found
 
 
-def check_dependency(app: "App", name: str, concurrency: int | None) -> None:
+def check_dependency(app: App, name: str, concurrency: int | None) -> None:
     dependency_name(name, [*app.dependencies, *(handler.private_dependency for handler in app.handlers)])
     if concurrency is not None and name in app.dependencies:
         own = app.dependencies[name].settings.overlaid(*sections_for(name, app.settings.dependencies))
@@ -67,7 +63,7 @@ def name(what: str, given: object) -> str:
     return text
 
 
-def read(option: str, parse: Callable[[object], T], given: object) -> T:
+def read[T](option: str, parse: Callable[[object], T], given: object) -> T:
     try:
         return parse(given)
     except ValueError as error:

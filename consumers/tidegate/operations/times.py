@@ -64,7 +64,7 @@ def moment_text(at: float) -> str:
     """In the local zone, which is named, in a form that `moment` reads."""
     try:
         local = datetime.fromtimestamp(at, UTC).astimezone()
-    except (ValueError, OverflowError, OSError):
+    except ValueError, OverflowError, OSError:
         return "an impossible time"
     return local.isoformat(" ", "seconds").replace("+00:00", " UTC")
 

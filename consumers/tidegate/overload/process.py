@@ -58,7 +58,7 @@ def _memory(root: Path) -> float:
                 stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 reclaimable = sum(int(stat.get(key, 0)) for key in cache_keys)
                 shares.append((int((folder / usage_file).read_text()) - reclaimable) / limit)
-        except (OSError, ValueError):  # No such group in this container, or its limit is "max".
+        except OSError, ValueError:  # No such group in this container, or its limit is "max".
             continue
     return max(shares)
 

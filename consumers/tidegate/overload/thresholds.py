@@ -67,7 +67,7 @@ class Thresholds(Schema):
                 )
         return self
 
-    def over(self, default: "Thresholds") -> "Thresholds":
+    def over(self, default: Thresholds) -> Thresholds:
         """These values, and the default's for the rest. A moved threshold drops the default's exit."""
         given = self.model_dump(exclude_none=True)
         return default.model_copy(update={f"{name}_exit": None for name in given if name in _NAMES} | given)

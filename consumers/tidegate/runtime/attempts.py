@@ -3,7 +3,7 @@
 import logging
 import math
 import random
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tidegate.broker import DELAY_TIERS
 from tidegate.clock import Clock
@@ -14,9 +14,7 @@ from tidegate.history import History
 from tidegate.reasons import Reason
 from tidegate.retry import Retry
 from tidegate.scheduling.job import Job
-
-if TYPE_CHECKING:
-    from tidegate.runtime.settlement import Settlement
+lazy from tidegate.runtime.settlement import Settlement
 
 log = logging.getLogger("tidegate")
 
@@ -33,7 +31,7 @@ class _Charge(NamedTuple):
 
 
 class Attempts:
-    def __init__(self, settlement: "Settlement", clock: Clock) -> None:
+    def __init__(self, settlement: Settlement, clock: Clock) -> None:
         self.doubted: list[_Charge] = []
         """Failures that will be charged, unless an outage turns out to have begun."""
         self._settlement = settlement

@@ -1,14 +1,10 @@
 """What to do when a source's buffer is full of messages that wait: look further, or set some aside."""
 
-from typing import TYPE_CHECKING
-
 from tidegate.reasons import Reason
 from tidegate.scheduling.aside import Relief
 from tidegate.scheduling.lanes import Lanes
 from tidegate.scheduling.route import Route
-
-if TYPE_CHECKING:
-    from tidegate.runtime.intake import Intake
+lazy from tidegate.runtime.intake import Intake
 
 # Above this many messages a second, setting them aside would cost about as much as handling them.
 _READ_SPEED = 5000
@@ -19,7 +15,7 @@ _STALLED_LANE = 1.0
 
 
 class Crowding:
-    def __init__(self, intake: "Intake") -> None:
+    def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self._stuck_for = 0
 

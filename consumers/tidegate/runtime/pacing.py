@@ -1,17 +1,13 @@
 """Each tick, for one source: measure its pace, and size the read-ahead by it."""
 
-from typing import TYPE_CHECKING
-
 from tidegate.dependencies.calls import TICK
 from tidegate.runtime.crowding import Crowding
 from tidegate.scheduling.lanes import TENANT, lane_name
-
-if TYPE_CHECKING:
-    from tidegate.runtime.intake import Intake
+lazy from tidegate.runtime.intake import Intake
 
 
 class Pacing:
-    def __init__(self, intake: "Intake") -> None:
+    def __init__(self, intake: Intake) -> None:
         self.wants_sample = True
         self._intake = intake
         self._ticked_at = self._returned_at = intake.clock.now()

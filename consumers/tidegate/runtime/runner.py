@@ -2,15 +2,12 @@
 
 import asyncio
 import math
-from typing import TYPE_CHECKING
 
 from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused
 from tidegate.overload.levels import Level
 from tidegate.scheduling.job import Job
-
-if TYPE_CHECKING:
-    from tidegate.runtime.workers import Workers
+lazy from tidegate.runtime.workers import Workers
 
 SLICE = 0.002
 """Handlers that never wait give the loop a turn this often: commits and heartbeats wait no longer."""
@@ -19,7 +16,7 @@ SLICE = 0.002
 class Run:
     """What the `call()` blocks of one run of a handler have done. Most runs never need one."""
 
-    def __init__(self, runner: "Runner", job: Job) -> None:
+    def __init__(self, runner: Runner, job: Job) -> None:
         self.rank = job.route.rank
         self.handed_over: set[Bulkhead] = set()
         self.blamed = False
@@ -74,7 +71,7 @@ class Run:
 class Runner:
     """Serves one job after another, until it is `spoiled`. A subclass says how a job is run."""
 
-    def __init__(self, pool: "Workers") -> None:
+    def __init__(self, pool: Workers) -> None:
         self.job: Job | None = None
         self.started = 0.0
         self.deadline = math.inf

@@ -27,7 +27,7 @@ class _Kind:
         self.queues: list[str] = []
         self.below: list[_Kind] = []
 
-    def outrank(self, other: "_Kind") -> None:
+    def outrank(self, other: _Kind) -> None:
         """Passes on its queues' levels, if the other is below it and shares a dependency."""
         if self.rank < other.rank and self.bulkheads & other.bulkheads:
             self.below.append(other)

@@ -3,19 +3,17 @@
 import asyncio
 import contextvars
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tidegate.dependencies.dependency import RUNNER
 from tidegate.runtime.runner import SLICE, Runner
 from tidegate.runtime.threads import NOT_STARTED, Call
 from tidegate.scheduling.job import Job
-
-if TYPE_CHECKING:
-    from tidegate.runtime.workers import Workers
+lazy from tidegate.runtime.workers import Workers
 
 
 class ThreadRunner(Runner):
-    def __init__(self, pool: "Workers", context: contextvars.Context) -> None:
+    def __init__(self, pool: Workers, context: contextvars.Context) -> None:
         super().__init__(pool)
         self.in_thread = True
         self._context = context

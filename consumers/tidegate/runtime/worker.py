@@ -3,15 +3,13 @@
 import asyncio
 import contextvars
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tidegate.dependencies.dependency import RUNNER
 from tidegate.dependencies.place import WITHIN
 from tidegate.runtime.runner import SLICE, Runner
 from tidegate.scheduling.job import Job
-
-if TYPE_CHECKING:
-    from tidegate.runtime.workers import Workers
+lazy from tidegate.runtime.workers import Workers
 
 
 class Worker(Runner):
@@ -19,7 +17,7 @@ class Worker(Runner):
 
     task: asyncio.Task[None]
 
-    def __init__(self, pool: "Workers", context: contextvars.Context) -> None:
+    def __init__(self, pool: Workers, context: contextvars.Context) -> None:
         super().__init__(pool)
         self._context = context
         self.task = pool.loop.create_task(self._work(), name="tidegate-worker", context=context)
@@ -61,7 +59,7 @@ class Worker(Runner):
                     await route.call(job)
                 else:
                     await self._call_again(job)
-            except (GeneratorExit, KeyboardInterrupt):
+            except GeneratorExit, KeyboardInterrupt:
                 raise
             except BaseException as error:
                 self._failed(job, error, clock())

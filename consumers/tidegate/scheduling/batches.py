@@ -21,7 +21,7 @@ class Batch(Job):
     taken: tuple[Job, ...]
 
     @classmethod
-    def of(cls, heads: list[Job], followers: list[Job]) -> "Batch":
+    def of(cls, heads: list[Job], followers: list[Job]) -> Batch:
         first = heads[0]
         (batch,) = cls.many(
             [first.message], [first.route], [first.tenant], [None], first.holding, first.arrived

@@ -2,16 +2,14 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from tidegate.history import History
 from tidegate.message import Message
-
-if TYPE_CHECKING:
-    from tidegate.scheduling.holding import Holding
-    from tidegate.scheduling.lanes import Lane
-    from tidegate.scheduling.route import Route
-    from tidegate.scheduling.tenants import Tenant
+lazy from tidegate.scheduling.holding import Holding
+lazy from tidegate.scheduling.lanes import Lane
+lazy from tidegate.scheduling.route import Route
+lazy from tidegate.scheduling.tenants import Tenant
 
 UNDECODED: Any = object()
 
@@ -35,20 +33,20 @@ class Job:
     )
 
     message: Message
-    route: "Route"
+    route: Route
     tenant: bytes | None
     key: bytes | None
     """With the tenant's name before it."""
-    holding: "Holding"
+    holding: Holding
     arrived: float
     size: int
     history: History | None
     body: Any
     busy: bool
     """Running, or being stored. A job that is not busy may be set aside or given back."""
-    queue: "Tenant"
+    queue: Tenant
     """The tenant's queue, from the time that the job is first ready."""
-    lane: "Lane | None"
+    lane: Lane | None
     """The lane that it was recalled from."""
     timer: asyncio.TimerHandle | None
     """Set while it waits for its due time."""
@@ -59,10 +57,10 @@ class Job:
     def many(
         cls,
         messages: Iterable[Message],
-        routes: Iterable["Route"],
+        routes: Iterable[Route],
         tenants: Iterable[bytes | None],
         keys: Iterable[bytes | None],
-        holding: "Holding",
+        holding: Holding,
         arrived: float,
     ) -> list[Self]:
         """The only constructor. A call for each job would cost a third more."""
@@ -86,6 +84,6 @@ class Job:
         return jobs
 
     @property
-    def members(self) -> Sequence["Job"]:
+    def members(self) -> Sequence[Job]:
         """The jobs that one call of the handler covers."""
         return (self,)

@@ -32,7 +32,7 @@ def lane_name(kind: bytes, name: bytes | None) -> bytes:
 class Lane:
     __slots__ = ("held", "moved_at", "name", "opened_at", "owner", "released", "share", "size")
 
-    def __init__(self, name: bytes, owner: "Lanes") -> None:
+    def __init__(self, name: bytes, owner: Lanes) -> None:
         self.name = name
         self.owner = owner
         self.held = 0

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tidegate.clock import Clock
 from tidegate.dependencies.bulkhead import Bulkhead, Reservation
@@ -16,10 +16,8 @@ from tidegate.scheduling.job import Job
 from tidegate.scheduling.tenants import LEAST_COST, FairQueue, Tenant, jump
 from tidegate.settings import SourceSettings
 from tidegate.telemetry.histogram import Histogram
-
-if TYPE_CHECKING:
-    from tidegate.scheduling.holding import Holding
-    from tidegate.scheduling.scheduler import Scheduler
+lazy from tidegate.scheduling.holding import Holding
+lazy from tidegate.scheduling.scheduler import Scheduler
 
 _MOST_LEEWAY = 16
 # Keeping the times of runs this short would cost a tenth of their speed, so the latest stands for them all.
@@ -40,7 +38,7 @@ class Route:
     """Asked before each start while `screening`. When it says no, it has dealt with the job."""
     clears: Callable[[Job], bool]
     """Whether `screen` would let it pass. It has no effects."""
-    holding: "Holding"
+    holding: Holding
     """The source's current assignment."""
 
     def __init__(
@@ -50,7 +48,7 @@ class Route:
         settings: SourceSettings,
         own: Bulkhead,
         uses: Sequence[Bulkhead],
-        scheduler: "Scheduler",
+        scheduler: Scheduler,
         rules: TenantRules,
         clock: Clock,
         *,

@@ -3,7 +3,7 @@
 from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -19,7 +19,6 @@ _MOST_CALLS = 20_000_000
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,100}$")]
 RateOrZero = Annotated[float, BeforeValidator(lambda value: per_second(value, or_zero=True))]
-S = TypeVar("S", bound=Schema)
 
 
 class Model(Schema):
@@ -160,7 +159,7 @@ def _known(kind: str, names: list[str], known: dict[str, Any]) -> None:
             raise ValueError(f"there is no {kind} {name!r}{suggestion(name, list(known))}")
 
 
-def _moved(old: S, new: S, done: float) -> S:
+def _moved[S: Schema](old: S, new: S, done: float) -> S:
     values = new.given()
     for key, value in values.items():
         if done < 1 and (before := getattr(old, key)) is not None:

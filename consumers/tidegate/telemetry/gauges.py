@@ -19,7 +19,7 @@ _POLL_TIMEOUT = 5.0
 # Ten ticks, so that work which ends in bursts evens out.
 _SHORTEST_RATE = 1.0
 
-_ALL: "WeakKeyDictionary[Intake, Gauges]" = WeakKeyDictionary()
+_ALL: WeakKeyDictionary[Intake, Gauges] = WeakKeyDictionary()
 
 
 class Gauges:
@@ -57,7 +57,7 @@ class Gauges:
         try:
             async with asyncio.timeout(_POLL_TIMEOUT):
                 self._backlog = max(0, await subscription.backlog())
-        except (BrokerError, TimeoutError):
+        except BrokerError, TimeoutError:
             self._backlog = None
         finally:
             self.poll = None

@@ -14,7 +14,7 @@ _UNREADY_AFTER = 10.0
 # Long enough that only a hang lasts it: no pause for garbage collection or a busy node does.
 _DEAD_AFTER = 60.0
 
-_PROGRESS: "WeakKeyDictionary[Route, tuple[int, float]]" = WeakKeyDictionary()
+_PROGRESS: WeakKeyDictionary[Route, tuple[int, float]] = WeakKeyDictionary()
 
 
 def why_not_alive(engine: Engine | None) -> str | None:

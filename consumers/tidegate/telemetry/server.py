@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from tidegate.runtime.engine import Engine
+lazy from tidegate.telemetry.port import Port
 
 
 @asynccontextmanager
@@ -13,7 +14,5 @@ async def serving(engine: Engine, address: tuple[str, int] | None) -> AsyncItera
         yield
         return
     # Imported here, because the HTTP server and prometheus-client would add to every program's start.
-    from tidegate.telemetry.port import Port
-
     with Port(engine, *address):
         yield

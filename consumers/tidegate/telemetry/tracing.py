@@ -6,13 +6,12 @@ from collections.abc import Awaitable
 from tidegate.broker import Broker
 from tidegate.runtime.calling import Middleware
 from tidegate.settings import Settings
+lazy from tidegate.telemetry.spans import processing, send
 
 
 def tracing_middleware(broker: Broker, settings: Settings) -> list[Middleware]:
     if not _configured():
         return []
-    from tidegate.telemetry.spans import processing
-
     return [processing(broker, settings.group or "")]
 
 
@@ -22,8 +21,6 @@ def publish(
     """`broker.publish`, in a send span whose context goes with the message."""
     if not _configured():
         return broker.publish(target, body, key, headers)
-    from tidegate.telemetry.spans import send
-
     return send(broker, target, body, key, headers)
 
 
