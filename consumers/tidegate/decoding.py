@@ -2,13 +2,24 @@
 
 import dataclasses
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeAliasType,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from typing_extensions import is_typeddict
 
 from tidegate.errors import ConfigError
@@ -28,12 +39,29 @@ def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
 
 
+def unaliased(annotation: Any) -> Any:
+    """What a `type` alias stands for, with its arguments filled in."""
+    alias = get_origin(annotation) or annotation
+    if not isinstance(alias, TypeAliasType):
+        return annotation
+    try:
+        value = alias.__value__
+    except Exception as error:
+        raise ConfigError(f"the alias {alias} cannot be resolved: {error}") from None
+    given = dict(zip(alias.__type_params__, get_args(annotation), strict=False))
+    if isinstance(value, TypeVar):
+        value = given.get(value, value)
+    elif given and (free := getattr(value, "__parameters__", ())):
+        value = value[*(given.get(one, one) for one in free)]
+    return unaliased(value)
+
+
 def members(annotation: Any) -> Iterator[Any]:
     """The types that an annotation allows."""
-    annotation = getattr(annotation, "__value__", annotation)
+    annotation = unaliased(annotation)
     if get_origin(annotation) is Annotated:
         yield from members(get_args(annotation)[0])
-    elif get_origin(annotation) in (Union, UnionType):
+    elif get_origin(annotation) is Union:
         for member in get_args(annotation):
             yield from members(member)
     else:
@@ -106,14 +134,18 @@ def literal_values(annotation: Any, path: tuple[str, ...]) -> list[Any]:
 def _fields(model: Any) -> dict[str, tuple[str, Any]] | None:
     """By name and by alias: the attribute and its annotation."""
     if isinstance(model, type) and issubclass(model, BaseModel):
+        # A field whose type is defined after the model has no annotation or alias until then.
+        model.model_rebuild(raise_errors=False)
         return {
             spelling: (name, field.annotation)
             for name, field in model.model_fields.items()
             for spelling in (name, field.validation_alias)
             if isinstance(spelling, str)
         }
+    model = get_origin(model) or model
     if dataclasses.is_dataclass(model) or is_typeddict(model):
-        return {name: (name, annotation) for name, annotation in get_type_hints(model).items()}
+        hints = get_type_hints(model, format=Format.FORWARDREF)
+        return {name: (name, annotation) for name, annotation in hints.items()}
     return None
 
 
@@ -132,7 +164,14 @@ def _raw(annotation: Any, allowed: set[Any]) -> Decoder:
 
 def _json(annotation: Any) -> Decoder:
     try:
-        validate = TypeAdapter(annotation).validator.validate_json
+        adapter = TypeAdapter(annotation)
+        adapter.rebuild()
+        validate = adapter.validator.validate_json
+    except PydanticUndefinedAnnotation as error:
+        raise ConfigError(
+            f"the body's type names {error.name!r}, which is not defined. "
+            "Define or import it before the handler, and not only for type checkers"
+        ) from None
     except PydanticUserError:
         raise ConfigError(
             f"{getattr(annotation, '__name__', annotation)} cannot be read from JSON. Use bytes, str, "

@@ -17,6 +17,7 @@ from tidegate.decoding import (
     json_path,
     literal_values,
     members,
+    unaliased,
 )
 from tidegate.dependencies.dependency import Dependency
 from tidegate.errors import ConfigError
@@ -113,8 +114,11 @@ def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> A
     names = getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner))
     holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
     try:
-        return get_type_hints(holder, names, {}, include_extras=True)["hint"]
-    except NameError as error:
+        hint = unaliased(get_type_hints(holder, names, {}, include_extras=True)["hint"])
+        list(members(hint))  # Resolves the aliases in a union.
+        return hint
+    # An annotation is any expression, and may run a lazy import.
+    except Exception as error:
         if parameter.default is not parameter.empty:
             return parameter.empty
         raise ConfigError(f"the annotation of {parameter.name!r} cannot be resolved: {error}") from None
