@@ -1,5 +1,6 @@
 """From a broker URL to its adapter."""
 
+import sys
 from importlib.metadata import entry_points
 
 from tidegate.broker import Broker
@@ -15,7 +16,9 @@ def open_broker(url: str) -> Broker:
         known = ", ".join(f"{name}://" for name in sorted(adapters.names))
         found = f", not {scheme}://" if separator and scheme.isalnum() else ""
         raise ConfigError(f"The broker URL must start with one of {known}{found}")
-    adapter = adapters[scheme]
+    adapter, mode = adapters[scheme], sys.get_lazy_imports()
+    # Under `-X lazy_imports=all`, a missing client would not show until its first use.
+    sys.set_lazy_imports("normal")
     try:
         broker: Broker = adapter.load()(f"{scheme}://{rest}")
     except ModuleNotFoundError as error:
@@ -24,4 +27,6 @@ def open_broker(url: str) -> Broker:
             f"{scheme}:// needs the package {error.name!r}. Install Tidegate with its {extra!r} extra: "
             f"pip install '.[{extra}]' in its checkout"
         ) from None
+    finally:
+        sys.set_lazy_imports(mode)
     return broker

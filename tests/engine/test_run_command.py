@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +55,21 @@ def test_a_file_that_has_the_name_of_a_loaded_module_says_so(tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/queue.py").write_text(APP.format(parameters="body: bytes"))
     assert "Rename" in run(tmp_path, "memory://", "src/queue.py")
+
+
+def test_a_file_named_like_a_library_does_not_replace_it(tmp_path):
+    (tmp_path / "worker.py").write_text(APP.format(parameters="body: bytes"))
+    for name in ("queue", "statistics", "tenacity"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    # Not `python -m`, which itself puts the folder first on the import path.
+    command = [Path(sys.executable).with_name("tidegate"), "check", "worker"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"TIDEGATE_BROKER": "memory://"}, check=True)
+
+
+def test_a_missing_extra_gives_one_line_when_every_import_is_lazy(tmp_path):
+    prelude = "import sys; sys.modules['pyroaring'] = None"
+    url = f"kafka://127.0.0.1:{free_port()}"
+    assert "'kafka' extra" in run(tmp_path, url, prelude=prelude, PYTHON_LAZY_IMPORTS="all")
 
 
 def test_a_wrong_password_gives_one_line(tmp_path, rabbitmq_url):

@@ -102,6 +102,10 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
 
 
+def test_help_brackets_an_optional_argument_once():
+    assert "[OPTIONS] [SCENARIO]\n" in CliRunner().invoke(cli, ["simulate", "--help"]).output
+
+
 def test_an_error_is_one_line_and_a_non_zero_exit():
     environment = os.environ | {"SHOP": "orders -", "TIDEGATE_BROKER": "memory://", "TIDEGATE_GROUP": "g"}
     run = [sys.executable, "-m", "tidegate", "pause", APP, "orders"]

@@ -7,7 +7,7 @@ import typer
 
 from tidegate.cli.check import check
 from tidegate.cli.demo import demo
-from tidegate.cli.orders import level, limit, orders, pause, resume
+from tidegate.cli.orders import level, limit, list_orders, pause, resume
 from tidegate.cli.parked import parked
 from tidegate.cli.replay import replay
 from tidegate.cli.run import run
@@ -31,8 +31,10 @@ def _tidegate() -> None:
     """Run Kafka and RabbitMQ handlers as fast as the systems behind them can bear, and no faster."""
 
 
-for command in demo, simulate, run, check, top, why, pause, resume, limit, level, orders, replay:
+for command in demo, simulate, run, check, top, why, pause, resume, limit, level:
     cli.command()(command)
+cli.command("orders")(list_orders)
+cli.command()(replay)
 cli.add_typer(parked, name="parked")
 
 

@@ -15,6 +15,9 @@ from tidegate.errors import ConfigError
 lazy from tidegate.operations.parked import Filters
 lazy from tidegate.operations.times import moment
 
+type Chosen = Filters
+"""For signatures that are read at start-up: unlike an annotation, an alias leaves the import for later."""
+
 
 def _filters(
     ids: Annotated[
@@ -29,7 +32,7 @@ def _filters(
     since: Annotated[str | None, typer.Option(metavar="TIME", help="Parked at or after this.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Parked at or before this.")] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="Only the oldest N that match.")] = None,
-) -> Filters:
+) -> Chosen:
     def resolved(text: str | None, option: str) -> datetime | None:
         return None if text is None else datetime.fromtimestamp(moment(text, time.time(), option), UTC)
 

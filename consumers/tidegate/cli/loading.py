@@ -35,6 +35,8 @@ def load_app(name: str, config: Path | None = None, **overrides: Any) -> App:
     module_name = Path(location).stem if is_path else location
     if not all(module_name.split(".")):
         raise ConfigError(f"APP is module:attribute, such as billing:app, not {name!r}")
+    # Before the app's folder is on the import path, where its `queue.py` would replace Python's.
+    importlib.import_module("tidegate.app")
     if is_path:
         module = _import_file(module_name, Path(location).resolve().parent)
     else:

@@ -72,7 +72,7 @@ def level(
     _report(run_async(open_app(name, config).hold_level(held, duration=duration)), json)  # type: ignore[arg-type]
 
 
-def orders(name: AppName, json: AsJson = False, config: ConfigFile = None) -> None:
+def list_orders(name: AppName, json: AsJson = False, config: ConfigFile = None) -> None:
     """List the pauses, limits and levels in force."""
     standing = run_async(open_app(name, config).orders())
     if json:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tidegate.cli import parked_views as views
-from tidegate.cli.filters import with_filters
+from tidegate.cli.filters import Chosen, with_filters
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, console, counted, say, table
 from tidegate.cli.progress import INTERRUPTED, progress_bar, run_interruptibly
@@ -15,7 +15,6 @@ from tidegate.cli.target import SourceName, open_app
 from tidegate.errors import TidegateError
 lazy from tidegate.app import App
 lazy from tidegate.operations import naming
-lazy from tidegate.operations.parked import Filters
 lazy from tidegate.operations.resolving import Resolved
 lazy from tidegate.operations.times import moment_text
 lazy from tidegate.units import per_second
@@ -28,7 +27,7 @@ parked = typer.Typer(help="Look at, redrive or purge parked messages.", no_args_
 def list_(
     name: AppName,
     source: SourceName,
-    filters: Filters,
+    filters: Chosen,
     by: Annotated[str | None, typer.Option(metavar="FIELD", help="Count by reason, error or tenant.")] = None,
     json: AsJson = False,
     config: ConfigFile = None,
@@ -54,7 +53,7 @@ def list_(
 @parked.command()
 @with_filters
 def show(
-    name: AppName, source: SourceName, filters: Filters, json: AsJson = False, config: ConfigFile = None
+    name: AppName, source: SourceName, filters: Chosen, json: AsJson = False, config: ConfigFile = None
 ) -> None:
     """Show the oldest parked message that matches, with its headers and body."""
     if filters["limit"] is None:
@@ -69,7 +68,7 @@ def show(
 def redrive(
     name: AppName,
     source: SourceName,
-    filters: Filters,
+    filters: Chosen,
     rate: Annotated[
         str | None, typer.Option(metavar="10/s", help="The default is as fast as the workers take them.")
     ] = None,
@@ -100,7 +99,7 @@ def redrive(
 def purge(
     name: AppName,
     source: SourceName,
-    filters: Filters,
+    filters: Chosen,
     dry_run: DryRun = False,
     yes: Yes = False,
     json: AsJson = False,
@@ -118,7 +117,7 @@ def purge(
     _act("purged", count, dry_run, json, lambda show: app.purge(source, on_progress=show, **filters))
 
 
-async def _survey(app: App, source: str, filters: Filters) -> tuple[int, bool]:
+async def _survey(app: App, source: str, filters: Chosen) -> tuple[int, bool]:
     """Counts, and narrows the filters so that nothing which is parked after this is touched."""
     count, latest = 0, 0.0
     handler = naming.handler_of(app.handlers, source)

@@ -18,7 +18,7 @@ lazy from tidegate.simulation.summary import LEGEND, as_data, tables
 def simulate(
     name: Annotated[
         str | None,
-        typer.Argument(metavar="[SCENARIO]", help="A built-in name or a TOML file. Leave it out for a list."),
+        typer.Argument(metavar="SCENARIO", help="A built-in name or a TOML file. Leave it out for a list."),
     ] = None,
     config: ConfigFile = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same run.")] = 0,

@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from tidegate.runtime.engine import Engine
+
+# Lazy, because the HTTP server and prometheus-client would add to every program's start.
 lazy from tidegate.telemetry.port import Port
 
 
@@ -13,6 +15,5 @@ async def serving(engine: Engine, address: tuple[str, int] | None) -> AsyncItera
     if address is None:
         yield
         return
-    # Imported here, because the HTTP server and prometheus-client would add to every program's start.
     with Port(engine, *address):
         yield
