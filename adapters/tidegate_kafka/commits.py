@@ -1,6 +1,7 @@
 """Storing and loading the progress of partitions: one request for all of a group's small states."""
 
 import asyncio
+import itertools
 import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -182,8 +183,8 @@ class Commits:
                         self._write(checkpoint, current.offset, snapshot, waiting.pop(checkpoint))
                     )
             packing = time.monotonic() - began
-            for first in range(0, len(inline), _PARTITIONS_A_REQUEST):
-                await self._commit(dict(inline[first : first + _PARTITIONS_A_REQUEST]))
+            for some in itertools.batched(inline, _PARTITIONS_A_REQUEST, strict=False):
+                await self._commit(dict(some))
         finally:
             for checkpoint, count in waiting.items():
                 checkpoint.release(count)

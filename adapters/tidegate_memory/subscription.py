@@ -110,7 +110,7 @@ class MemorySubscription:
                 self.refill()
                 self._sink.assigned(self.assignment)
         elif assignment.cursors != self._share:
-            self._revoking = self._loop.create_task(self._revoke())
+            self._revoking = self._loop.create_task(self._revoke(), eager_start=False)
         else:
             for lane in list(assignment.recalls):
                 if messages := assignment.take_recalled(lane):

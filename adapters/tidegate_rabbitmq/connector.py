@@ -27,7 +27,7 @@ class Connector:
         self._changed = asyncio.Condition()
         self._causes: set[str] = set()
         """Of the failures to connect that were logged in this outage."""
-        self._task = asyncio.create_task(self._keep_open())
+        self._task = asyncio.create_task(self._keep_open(), eager_start=False)
 
     async def ready(self) -> Link:
         async with self._changed:

@@ -68,7 +68,7 @@ class Epoch:
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run it until the epoch is over. Its failure ends the epoch."""
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(work, eager_start=False)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
         return task

@@ -73,7 +73,7 @@ class Link:
         self._publishing.add_on_connection_blocked_callback(lambda *_: setattr(self, "blocked", True))
         self._publishing.add_on_connection_unblocked_callback(lambda *_: setattr(self, "blocked", False))
         self._renew(began)
-        self._pinging = asyncio.create_task(self._ping())
+        self._pinging = asyncio.create_task(self._ping(), eager_start=False)
         return self
 
     async def close(self) -> None:
@@ -211,7 +211,7 @@ class Link:
             while True:
                 await asyncio.sleep(timeout / _PINGS_PER_TIMEOUT)
                 began = time.monotonic()
-                reply = asyncio.create_task(channel.call(channel.pika.basic_qos))
+                reply = asyncio.create_task(channel.call(channel.pika.basic_qos), eager_start=False)
                 try:
                     while not reply.done():
                         received = self._consuming.bytes_received

@@ -42,7 +42,7 @@ class Publisher:
         self.channel = Channel(wire)
         self.channel.on_lost = self._fail
         self.channel.receive(self._on_returns)
-        self._opening = asyncio.create_task(self._open())
+        self._opening = asyncio.create_task(self._open(), eager_start=False)
 
     def send(self, routing_key: bytes, messages: Sequence[Outgoing]) -> asyncio.Future[None]:
         """Done when all are confirmed and none was returned. One that fails may still have been stored."""

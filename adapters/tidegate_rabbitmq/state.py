@@ -48,7 +48,7 @@ class State:
             (self.kept.discard if value is None else self.kept.add)(key)
         self._changes.update(changes)
         if self._writing is None:
-            self._writing = asyncio.create_task(self._write())
+            self._writing = asyncio.create_task(self._write(), eager_start=False)
         return self._writing
 
     async def store(self, changes: Mapping[str, Any]) -> None:
@@ -66,9 +66,10 @@ class State:
     async def _write(self) -> BrokerError | None:
         changes, serial = self._changes, self._serial
         self._changes, self._writing, self._serial = {}, None, serial + 1
-        items, records = iter(changes.items()), []
-        while some := dict(itertools.islice(items, _KEYS_PER_RECORD)):
-            records.append(encode({"writer": self._writer, "serial": serial, "set": some}))
+        records = [
+            encode({"writer": self._writer, "serial": serial, "set": dict(some)})
+            for some in itertools.batched(changes.items(), _KEYS_PER_RECORD, strict=False)
+        ]
         try:
             if records:
                 await self._link.send(self._stream, records)

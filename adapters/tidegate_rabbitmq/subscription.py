@@ -59,7 +59,7 @@ class RabbitSubscription:
         except BrokerError:
             if not link.lost.done():
                 raise
-        self._task = asyncio.create_task(self._run())
+        self._task = asyncio.create_task(self._run(), eager_start=False)
 
     def resize(self, read_ahead: int) -> None:
         self._read_ahead = max(read_ahead, 0)
@@ -171,7 +171,7 @@ class RabbitSubscription:
             longer = min(self._fault_pause * 2, _LONGEST_FAULT_PAUSE)
             self._pause = self._fault_pause = _FIRST_PAUSE if sound or epoch.link.lost.done() else longer
             self._assignment, self._may_declare, self._size = None, None, epoch.outsize
-            self._closing = asyncio.create_task(_give_up(epoch, assignment, lock))
+            self._closing = asyncio.create_task(_give_up(epoch, assignment, lock), eager_start=False)
             await asyncio.shield(self._closing)
         if error := epoch.ending.result().error:
             raise error

@@ -118,3 +118,30 @@ async def test_a_quiet_tenant_passes_a_flood_and_a_restart_repeats_nothing(rig):
     async with app.running():
         await eventually(lambda: sum(map(len, order.finished.values())) >= 4001)
     order.check(4001)
+
+
+@on("memory", "kafka", "rabbitmq")
+async def test_a_loop_that_starts_tasks_eagerly_changes_nothing(rig, caplog):
+    source, order, failed = await rig.source(), Order(), set()
+    await rig.produce(source, (Record(b"%d" % n) for n in range(200)))
+    app = App(rig.broker(), group=rig.group)
+
+    async def decode(body):
+        return {"n": int(body), "key": int(body) % 7}
+
+    @app.handler(source, decoder=decode, order_by="body:key")
+    async def handle(body: dict):
+        with order.running(body["key"], body["n"]):
+            if body["n"] % 50 == 0 and body["n"] not in failed:
+                failed.add(body["n"])
+                raise OSError
+
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    async with app.running():
+        for count in (200, 400):
+            await eventually(lambda count=count: sum(map(len, order.finished.values())) >= count)
+            if count == 200:
+                await rig.produce(source, (Record(b"%d" % n) for n in range(200, 400)))
+    order.check(400)
+    assert await rig.unsettled(source) == 0
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]

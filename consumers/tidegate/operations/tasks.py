@@ -12,7 +12,7 @@ log = logging.getLogger("tidegate")
 @asynccontextmanager
 async def background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Unlike a task group, it neither wraps the block's errors nor cancels the block when a task fails."""
-    tasks = [asyncio.create_task(each) for each in work]
+    tasks = [asyncio.create_task(each, eager_start=False) for each in work]
     for task in tasks:
         task.add_done_callback(_report)
     try:

@@ -78,7 +78,9 @@ class Governor:
 
     def watch(self, name: str, signal: UserSignal) -> None:
         self.classifier.define(name, signal.thresholds)
-        self._readers.append(self.loop.create_task(self._read(name, signal), context=contextvars.Context()))
+        self._readers.append(
+            self.loop.create_task(self._read(name, signal), context=contextvars.Context(), eager_start=False)
+        )
 
     def level(self, subjects: Iterable[str]) -> Level:
         """The highest of the process's level, the subjects' and the operator's."""

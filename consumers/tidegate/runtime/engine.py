@@ -72,7 +72,7 @@ class Engine:
             names += self._matching(await self.broker.sources())
         await self._subscribe_all([self.prepare(name) for name in dict.fromkeys(names)])
         if patterns:
-            self._discovery = asyncio.create_task(self._keep_discovering())
+            self._discovery = asyncio.create_task(self._keep_discovering(), eager_start=False)
 
     async def discover(self) -> None:
         """Start reading any new source that matches a pattern."""

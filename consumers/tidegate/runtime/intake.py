@@ -79,7 +79,9 @@ class Intake:
             self.undecoded = deque(sorted(self.undecoded, key=lambda one: _STAGES[(one[1] or b"")[:1]]))
         self._undecoded_bytes += sum(len(message.body or b"") for message in messages)
         if self._decoder is None:
-            self._decoder = asyncio.get_running_loop().create_task(self._decode_in_order(holding))
+            self._decoder = asyncio.get_running_loop().create_task(
+                self._decode_in_order(holding), eager_start=False
+            )
 
     async def revoke(self, within: float) -> None:
         holding = self.holding

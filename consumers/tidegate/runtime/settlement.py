@@ -222,7 +222,7 @@ class Settlement:
 
 def _spawn(job: Job, work: Coroutine[Any, Any, None]) -> None:
     job.busy = True
-    task = asyncio.get_running_loop().create_task(work)
+    task = asyncio.get_running_loop().create_task(work, eager_start=False)
     job.holding.tasks.add(task)
     task.add_done_callback(job.holding.tasks.discard)
 

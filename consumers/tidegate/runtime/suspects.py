@@ -37,7 +37,7 @@ class Suspects:
                 await _store({one: was._replace(deaths=was.deaths + 1) for one, was in marks.items()})
             else:
                 ready = asyncio.get_running_loop().create_future()
-                isolation = asyncio.create_task(self._isolate(marks, deaths, ready))
+                isolation = asyncio.create_task(self._isolate(marks, deaths, ready), eager_start=False)
                 await ready
             yield
         except asyncio.CancelledError:

@@ -20,7 +20,9 @@ class Worker(Runner):
     def __init__(self, pool: Workers, context: contextvars.Context) -> None:
         super().__init__(pool)
         self._context = context
-        self.task = pool.loop.create_task(self._work(), name="tidegate-worker", context=context)
+        self.task = pool.loop.create_task(
+            self._work(), name="tidegate-worker", context=context, eager_start=False
+        )
 
     def _cancel(self) -> None:
         self.task.cancel()

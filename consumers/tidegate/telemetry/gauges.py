@@ -43,7 +43,9 @@ class Gauges:
         idle = reading and self._backlog == 0 and intake.offered == self._offered
         if self.poll is None and now - self._polled_at >= (_POLL_IDLE_EVERY if idle else _POLL_EVERY):
             self._polled_at, self._offered = now, intake.offered
-            self.poll = asyncio.create_task(self._ask(subscription), context=contextvars.Context())
+            self.poll = asyncio.create_task(
+                self._ask(subscription), context=contextvars.Context(), eager_start=False
+            )
         return self._backlog
 
     def rate(self, intake: Intake) -> float:
