@@ -52,7 +52,9 @@ def _moment(value: MomentLike, now: float) -> float:
         day, hour, rest, zone = match.groups()
         clock = time.fromisoformat(f"{hour:0>2}{rest}{zone.upper()}") if hour else time()
         today = datetime.fromtimestamp(now, clock.tzinfo).date()
-        return datetime.combine(today - timedelta(_DAYS_BACK[day or "today"]), clock).timestamp()
+        # Python reads 24:00 as 00:00, but it is the end of the day.
+        back = _DAYS_BACK[day or "today"] - (hour == "24")
+        return datetime.combine(today - timedelta(back), clock).timestamp()
     with suppress(ValueError):
         return datetime.fromisoformat(re.sub(r" (?=[z+-])", "", text).upper()).timestamp()
     if not text.strip("0123456789."):
