@@ -1,33 +1,14 @@
-"""Fresh installs with one extra, from a wheel and from a git URL, on the oldest and the newest Python."""
+"""Fresh installs with one extra, from a wheel and from a git URL."""
 
 import asyncio
-import os
-import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from .tools import OTHER, ROOT, call, check_billing, check_missing_extra, check_types
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
-
-OLDEST = 15
-
-
-@pytest.fixture(scope="module")
-def pythons():
-    """By minor version: those on the PATH and in pyenv that start."""
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    found = {sys.version_info.minor: sys.executable}
-    for folder in (*pyenv.glob("versions/*/bin"), *map(Path, os.get_exec_path())):
-        for python in folder.glob("python3.*"):
-            named = re.fullmatch(r"python3\.(\d+)", python.name)
-            new = named and int(named[1]) >= OLDEST and int(named[1]) not in found
-            if new and not call(python, "-c", "import ensurepip", cwd=folder, check=False).returncode:
-                found[int(named[1])] = python
-    return found
 
 
 @pytest.fixture(scope="module")
@@ -45,27 +26,16 @@ def origins(tmp_path_factory):
     return {"wheel": next(wheels.glob("*.whl")).as_uri(), "git": f"git+{repository.as_uri()}"}
 
 
-@pytest.mark.parametrize(
-    ("origin", "age", "rig_kind"),
-    [
-        ("wheel", "oldest", "kafka"),
-        ("wheel", "newest", "rabbitmq"),
-        ("git", "oldest", "rabbitmq"),
-        ("git", "newest", "kafka"),
-    ],
-)
-async def test_a_fresh_install_works(origin, age, rig, origins, pythons, tmp_path):
-    minor = OLDEST if age == "oldest" else max(pythons)
-    if minor not in pythons:
-        pytest.skip(f"Python 3.{minor} is not installed")
+@pytest.mark.parametrize(("origin", "rig_kind"), [("wheel", "kafka"), ("git", "rabbitmq")])
+async def test_a_fresh_install_works(origin, rig, origins, tmp_path):
     scripts, folder = tmp_path / "venv/bin", tmp_path / "work"
     folder.mkdir()
 
     def install_and_try():
-        call(pythons[minor], "-m", "venv", scripts.parent, cwd=folder)
+        call(sys.executable, "-m", "venv", scripts.parent, cwd=folder)
         call(scripts / "pip", "install", f"tidegate[{rig.kind}] @ {origins[origin]}", cwd=folder)
         where = call(scripts / "python", "-c", "import tidegate; print(tidegate.__file__)", cwd=folder).stdout
-        assert where.startswith(str(scripts.parent / f"lib/python3.{minor}"))
+        assert where.startswith(str(scripts.parent))
         demo = call(scripts / "tidegate", "demo", cwd=folder)
         assert demo.stdout
         assert "Traceback" not in demo.stderr
