@@ -237,7 +237,7 @@ class Feed:
 
     def _start_change(self) -> None:
         if not self._change and not self.channel.error:
-            self._change = asyncio.create_task(self._change_window())
+            self._change = asyncio.create_task(self._change_window(), eager_start=False)
 
     async def _change_window(self) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 
 import pytest
 
@@ -36,10 +37,22 @@ def process(queue):
     return f"'%2F_{queue}'"
 
 
-def stall(server, queue):
-    """For a second it applies nothing, as when its leader's disk is slow."""
-    name = process(queue)
-    server.ctl("eval", f"sys:suspend({name}), timer:apply_after(1000, sys, resume, [{name}]).")
+async def stalling(server, queue):
+    """Returns a function after which the queue applies nothing for a second, as when its disk is slow.
+
+    The broker watches for a file, since `rabbitmqctl` can take longer to start than a stop may last.
+    """
+    name, cue = process(queue), server.folder / f"stall-{queue}"
+    stall = f'sys:suspend({name}), file:delete("{cue}"), timer:sleep(1000), sys:resume({name})'
+    watch = f'case filelib:is_file("{cue}") of true -> {stall}; false -> timer:sleep(5), Watch() end'
+    await asyncio.to_thread(server.ctl, "eval", f"spawn(fun Watch() -> {watch} end).")
+
+    def stall_now():
+        cue.touch()
+        while cue.exists():
+            time.sleep(0.005)
+
+    return stall_now
 
 
 async def test_a_quorum_queue_that_did_not_start_is_named_with_the_cause(server, own, caplog):
@@ -86,6 +99,7 @@ async def test_a_queue_on_which_the_broker_fails_without_a_word_is_named(server,
 async def test_a_stop_outwaits_a_queue_that_stalls_on_its_last_acks(server, own, ordered):
     source = Source(await own.source(), ordered)
     await own.produce(source.name, numbered(300))
+    stall = await stalling(server, source.name)
     worker = await Worker.start(own, source, read_ahead=200)
     held = await worker.received(200)
     feed = worker.assignment.intake.source
@@ -100,7 +114,7 @@ async def test_a_stop_outwaits_a_queue_that_stalls_on_its_last_acks(server, own,
 
     def stall_and_ack(*tags):
         feed.channel.ack = ack
-        stall(server, source.name)
+        stall()
         ack(*tags)
 
     feed.stop, feed.channel.ack = release_and_stop, stall_and_ack
@@ -119,7 +133,7 @@ async def test_a_stop_outwaits_earlier_acks_that_a_stalled_queue_has_not_applied
     held = await worker.received(200)
     feed = worker.assignment.intake.source
     await worker.until(lambda: feed.prefetch > 100 and feed.full and not feed._change, "a full window")
-    await asyncio.to_thread(stall, server, source.name)
+    (await stalling(server, source.name))()
     worker.settle(*held[1:])
     await worker.until(lambda: not feed._released, "the acks")
     await worker.stop()

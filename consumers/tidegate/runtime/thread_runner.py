@@ -60,7 +60,9 @@ class ThreadRunner(Runner):
             # A lambda or a wrapper may only have made the coroutine that does the work.
             self.in_thread, self.spoiled = False, True
             self._call.began = self.started  # The task times all of it.
-            self.task = pool.loop.create_task(self._await(job, result), context=self._context)
+            self.task = pool.loop.create_task(
+                self._await(job, result), context=self._context, eager_start=False
+            )
             return
         else:
             route, started = job.route, self.started
