@@ -122,9 +122,12 @@ def _rabbitmq(job: Job) -> RabbitBroker:
         channel = Channel(prefetch_count=UNCONFIRMED if function is move else prefetch(job))
         for name in queues:
             queue = RabbitQueue(name, declare=False)
-            broker.subscriber(queue, channel=channel, ack_policy=AckPolicy.MANUAL, decoder=_undecoded)(
-                function
+            subscriber = broker.subscriber(
+                queue, channel=channel, ack_policy=AckPolicy.MANUAL, decoder=_undecoded
             )
+            subscriber(function)
+            # It would requeue what arrives just as it starts, and so break key order.
+            subscriber.running = True
 
     if job.workload.mode == "redrive":
         subscribe([job.spare], serial)
