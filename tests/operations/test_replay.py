@@ -208,7 +208,7 @@ async def test_a_bad_replay_is_refused(rig, options, complaint):
 async def test_a_replay_opens_only_a_port_of_its_own(rig, monkeypatch):
     opened = []
     monkeypatch.setattr(
-        "tidegate.telemetry.port.Port", lambda _, *address: nullcontext(opened.append(address))
+        "tidegate.telemetry.server.Port", lambda _, *address: nullcontext(opened.append(address))
     )
     async with Team(rig) as team:
         source, app = await team.source(), team.app()
