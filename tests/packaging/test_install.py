@@ -35,7 +35,7 @@ async def test_a_fresh_install_works(origin, rig, origins, tmp_path):
         call(sys.executable, "-m", "venv", scripts.parent, cwd=folder)
         call(scripts / "pip", "install", f"tidegate[{rig.kind}] @ {origins[origin]}", cwd=folder)
         where = call(scripts / "python", "-c", "import tidegate; print(tidegate.__file__)", cwd=folder).stdout
-        assert where.startswith(str(scripts.parent))
+        assert where.startswith(str(scripts.parent / f"lib/python3.{sys.version_info.minor}"))
         demo = call(scripts / "tidegate", "demo", cwd=folder)
         assert demo.stdout
         assert "Traceback" not in demo.stderr
