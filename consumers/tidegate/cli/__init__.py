@@ -33,6 +33,7 @@ def _tidegate() -> None:
 
 for command in demo, simulate, run, check, top, why, pause, resume, limit, level:
     cli.command()(command)
+# Under `-X lazy_imports=all`, a function named `orders` would be replaced here by its module.
 cli.command("orders")(list_orders)
 cli.command()(replay)
 cli.add_typer(parked, name="parked")
