@@ -68,7 +68,7 @@ class FairQueue:
         ring = self.ring
         while ring:
             tenant = ring[0]
-            if tenant.credit <= 0:
+            if tenant.credit <= 0.0:
                 quantum = self._quantum
                 debt = 0.0 if len(ring) == 1 else max(tenant.credit, -_DEEPEST_DEBT * quantum)
                 tenant.credit = debt + quantum * tenant.weight
