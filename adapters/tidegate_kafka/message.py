@@ -1,7 +1,7 @@
 """A Kafka record as a message, and a message as a copy in a side topic."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
 from tidegate.history import NO_HISTORY, PREFIX, History
@@ -21,12 +21,17 @@ class KafkaMessage(Message):
 
     __slots__ = ("_at", "_milliseconds", "_progress", "_weight")
 
-    _progress: Progress
-    _at: int
-    """The offset in the partition that it was read from, which for a copy is a side topic's."""
-    _milliseconds: int | None
-    _weight: int
-    """What it takes of the read-ahead: 1, or 0 if it was recalled."""
+    def __init__(self, record: Record, progress: Progress) -> None:
+        self.body = record.value
+        self.key = record.key
+        self.headers = record.headers
+        self.history = None
+        self._progress = progress
+        self._at = record.offset
+        """The offset in the partition that it was read from, which for a copy is a side topic's."""
+        self._milliseconds: int | None = record.timestamp
+        self._weight = 1
+        """What it takes of the read-ahead: 1, or 0 if it was recalled."""
 
     @property
     def source(self) -> str:
@@ -128,23 +133,6 @@ def _foreign(headers: Headers) -> list[Header]:
 
 def _seconds(milliseconds: int | None) -> float | None:
     return None if milliseconds is None or milliseconds < 0 else milliseconds / 1000
-
-
-def wrap(records: Iterable[Record], progress: Progress) -> list[KafkaMessage]:
-    """The hot path: a constructor call would double its cost."""
-    messages = []
-    for record in records:
-        message = KafkaMessage()
-        message.body = record.value
-        message.key = record.key
-        message.headers = record.headers
-        message.history = None
-        message._progress = progress
-        message._at = record.offset
-        message._weight = 1
-        message._milliseconds = record.timestamp
-        messages.append(message)
-    return messages
 
 
 def copy_headers(message: KafkaMessage, history: History) -> list[Header]:

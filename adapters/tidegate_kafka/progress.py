@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pyroaring import BitMap64
 
 from tidegate.history import SUSPECTED, History
-from tidegate_kafka.message import Copy, KafkaMessage, wrap
+from tidegate_kafka.message import Copy, KafkaMessage
 from tidegate_kafka.protocol import Partition
 from tidegate_kafka.records import Record
 from tidegate_kafka.state import State
@@ -85,7 +85,7 @@ class Progress:
             for message in messages:
                 message._progress = self
         else:
-            messages = wrap(records, self)
+            messages = [KafkaMessage(record, self) for record in records]
         if self.histories or self._suspects:
             for message in messages:
                 if message._at in self.histories:

@@ -1,7 +1,6 @@
 """From delivered messages to jobs: each one's handler, tenant and key."""
 
 from collections.abc import Callable, Sequence
-from itertools import repeat
 from typing import Any
 
 from tidegate.decoding import any_json
@@ -50,15 +49,20 @@ class Labels:
         self._fields: dict[tuple[Selection, Route], Reader] = {}
 
     def jobs(self, messages: list[Message], holding: Holding, now: float) -> list[Job]:
-        if self._cannot_fail or not messages:
+        if self._cannot_fail:
             tenants, keys = (names(messages, selection) for selection in self._naming)
-            return Job.many(messages, repeat(self._first), tenants, keys, holding, now)
-        return _jobs(messages, [self._label(message, UNDECODED) for message in messages], holding, now)
+            route, named = self._first, zip(messages, tenants, keys, strict=False)
+            return [Job(message, route, tenant, key, holding, now) for message, tenant, key in named]
+        return [self.job(message, UNDECODED, holding, now) for message in messages]
 
     def job(self, message: Message, body: Any, holding: Holding, now: float) -> Job:
-        """For a message that is decoded already. `body` is a `Fault` if that failed."""
-        label = (self._first, None, None, body) if type(body) is Fault else self._label(message, body)
-        return _jobs([message], [label], holding, now)[0]
+        """`body` is the decoded one, a `Fault` if decoding failed, or `UNDECODED`."""
+        route, tenant, key, body = self._label(message, body)
+        job = Job(message, route, tenant, key, holding, now)
+        job.body = body
+        if type(body) is Fault:
+            job.history = job.history or NO_HISTORY
+        return job
 
     def field(self, selection: Selection, job: Job) -> Any:
         """A field of a job's body, for the checks before its start."""
@@ -75,6 +79,8 @@ class Labels:
         return self._fields[fitted](job.message, body)
 
     def _label(self, message: Message, body: Any) -> _Label:
+        if type(body) is Fault:
+            return self._first, None, None, body
         try:
             if self._parses and body is UNDECODED:
                 body = self._parse(message)
@@ -96,16 +102,6 @@ class Labels:
 
     def _fitted(self, selection: Selection, route: Route) -> Selection:
         return route.handler.fitted(selection, decoded=self._decoded)
-
-
-def _jobs(messages: list[Message], labels: list[_Label], holding: Holding, now: float) -> list[Job]:
-    routes, tenants, keys, bodies = zip(*labels, strict=True)
-    jobs = Job.many(messages, routes, tenants, keys, holding, now)
-    for job, body in zip(jobs, bodies, strict=True):
-        job.body = body
-        if type(body) is Fault:
-            job.history = job.history or NO_HISTORY
-    return jobs
 
 
 def _json(message: Message) -> Any:

@@ -14,22 +14,16 @@ class Batch(Job):
 
     __slots__ = ("followers", "heads", "taken")
 
-    heads: list[Job]
-    """Jobs that are first in their keys."""
-    followers: list[Job]
-    """Later jobs of those keys, in order."""
-    taken: tuple[Job, ...]
-
-    @classmethod
-    def of(cls, heads: list[Job], followers: list[Job]) -> Batch:
+    def __init__(self, heads: list[Job], followers: list[Job]) -> None:
         first = heads[0]
-        (batch,) = cls.many(
-            [first.message], [first.route], [first.tenant], [None], first.holding, first.arrived
-        )
-        batch.history = next((job.history for job in heads if job.history), None)
-        batch.heads, batch.followers, batch.taken = heads, followers, tuple(heads)
-        batch.size = len(heads) + len(followers)
-        return batch
+        super().__init__(first.message, first.route, first.tenant, None, first.holding, first.arrived)
+        self.history = next((job.history for job in heads if job.history), None)
+        self.size = len(heads) + len(followers)
+        self.heads = heads
+        """Jobs that are first in their keys."""
+        self.followers = followers
+        """Later jobs of those keys, in order."""
+        self.taken = tuple(heads)
 
     @property
     def members(self) -> Sequence[Job]:
@@ -81,7 +75,7 @@ class BatchRoute(Route):
             self.holding.chain(heads, size, self.clears if self.screening else None) if chained else []
         )
         self._in_batches += len(heads) + len(followers)
-        return Batch.of(heads, followers)
+        return Batch(heads, followers)
 
     def release(self, job: Job, elapsed: float, handed_over: Collection[Bulkhead] = ()) -> None:
         assert isinstance(job, Batch)

@@ -1,10 +1,9 @@
 """A held message and the scheduler's notes on it."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
-from tidegate.history import History
 from tidegate.message import Message
 lazy from tidegate.scheduling.holding import Holding
 lazy from tidegate.scheduling.lanes import Lane
@@ -32,56 +31,37 @@ class Job:
         "timer",
     )
 
-    message: Message
-    route: Route
-    tenant: bytes | None
-    key: bytes | None
-    """With the tenant's name before it."""
-    holding: Holding
-    arrived: float
-    size: int
-    history: History | None
-    body: Any
-    busy: bool
-    """Running, or being stored. A job that is not busy may be set aside or given back."""
     queue: Tenant
     """The tenant's queue, from the time that the job is first ready."""
-    lane: Lane | None
-    """The lane that it was recalled from."""
-    timer: asyncio.TimerHandle | None
-    """Set while it waits for its due time."""
-    company: int
-    """The largest batch that it may be part of, or 0 for any."""
 
-    @classmethod
-    def many(
-        cls,
-        messages: Iterable[Message],
-        routes: Iterable[Route],
-        tenants: Iterable[bytes | None],
-        keys: Iterable[bytes | None],
+    def __init__(
+        self,
+        message: Message,
+        route: Route,
+        tenant: bytes | None,
+        key: bytes | None,
         holding: Holding,
         arrived: float,
-    ) -> list[Self]:
-        """The only constructor. A call for each job would cost a third more."""
-        jobs = []
-        for message, route, tenant, key in zip(messages, routes, tenants, keys, strict=False):
-            job = cls()
-            job.message = message
-            job.route = route
-            job.tenant = tenant
-            # Two pairs that join to the same bytes would only be ordered more strictly than they need.
-            job.key = key if tenant is None or key is None else tenant + b"\0" + key
-            job.holding = holding
-            job.arrived = arrived
-            job.size = len(message.body or b"")
-            job.history = message.history
-            job.body = UNDECODED
-            job.busy = False
-            job.lane = job.timer = None
-            job.company = 0
-            jobs.append(job)
-        return jobs
+    ) -> None:
+        self.message = message
+        self.route = route
+        self.tenant = tenant
+        # Two pairs that join to the same bytes would only be ordered more strictly than they need.
+        self.key = key if tenant is None or key is None else tenant + b"\0" + key
+        self.holding = holding
+        self.arrived = arrived
+        body = message.body
+        self.size = 0 if body is None else len(body)
+        self.history = message.history
+        self.body: Any = UNDECODED
+        self.busy = False
+        """Running, or being stored. A job that is not busy may be set aside or given back."""
+        self.lane: Lane | None = None
+        """The lane that it was recalled from."""
+        self.timer: asyncio.TimerHandle | None = None
+        """Set while it waits for its due time."""
+        self.company = 0
+        """The largest batch that it may be part of, or 0 for any."""
 
     @property
     def members(self) -> Sequence[Job]:
