@@ -1,6 +1,7 @@
 """One epoch of ownership: some partitions of a source, and with its partition 0 its side topics."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -129,7 +130,7 @@ class KafkaAssignment:
     async def remember(self, message: Any, history: History) -> None:
         self._check(message)
         message._progress.remember(message._at, history)
-        await self._member.commits.flush([message._progress])
+        await self._member.commits.flush([message._progress], slack=(history.due - time.time()) / 2)
 
     async def delay(self, message: Any, history: History, tier: int) -> None:
         partition = Partition(self._topology.side.delay.name, DELAY_TIERS.index(tier))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,6 +31,8 @@ _INLINE_CHARACTERS = 4096
 _PARTITIONS_A_REQUEST = 128
 # Packing a large state takes milliseconds. Resting three times as long caps that at a quarter of a core.
 _REST = 3
+# While retries keep coming, those that are not due yet share one commit this often.
+_SHARED_INTERVAL = 0.05
 _REJOINING = {protocol.REBALANCING, protocol.ILLEGAL_GENERATION, protocol.UNKNOWN_MEMBER}
 
 
@@ -79,6 +82,8 @@ class Commits:
         self._inline_limit = _INLINE_CHARACTERS
         self._wary_until = 0.0
         self._wake = asyncio.Event()
+        self._began = -math.inf
+        self._alarm: tuple[float, asyncio.Handle] | None = None
         self._tasks = Tasks()
         self._tasks.repeat(self._round)
 
@@ -96,15 +101,15 @@ class Commits:
         for checkpoint in list(self._checkpoints.values()):
             self.remove(checkpoint)
 
-    async def flush(self, progresses: Sequence[Progress]) -> None:
-        """Return once these are stored as they stand now, or later."""
+    async def flush(self, progresses: Sequence[Progress], slack: float = 0) -> None:
+        """Return once these are stored as they stand now, or later. It may wait `slack` for company."""
 
         async def attempt() -> None:
             loop = asyncio.get_running_loop()
             waiters = {self._owned(progress): loop.create_future() for progress in progresses}
             for checkpoint, waiter in waiters.items():
                 checkpoint.waiters.append(waiter)
-            self._wake.set()
+            self._wake_by(min(time.monotonic() + slack, self._began + _SHARED_INTERVAL))
             errors = [await waiter for waiter in waiters.values()]
             for progress, error in zip(progresses, errors, strict=True):
                 self._owned(progress)
@@ -159,9 +164,22 @@ class Commits:
             raise BrokerError(f"This worker no longer owns {progress.partition}")
         return checkpoint
 
+    def _wake_by(self, moment: float) -> None:
+        if (seconds := moment - time.monotonic()) <= 0:
+            self._wake.set()
+        elif self._alarm is None or moment < self._alarm[0]:
+            self._silence()
+            self._alarm = moment, asyncio.get_running_loop().call_later(seconds, self._wake.set)
+
+    def _silence(self) -> None:
+        if self._alarm is not None:
+            self._alarm[1].cancel()
+            self._alarm = None
+
     async def _round(self) -> None:
         await wait(self._wake, _WARY_INTERVAL if time.monotonic() < self._wary_until else _INTERVAL)
-        began = time.monotonic()
+        began = self._began = time.monotonic()
+        self._silence()
         waiting = {each: len(each.waiters) for each in self._checkpoints.values() if not each.writing}
         due = [each for each in waiting if each.outdated and self._owns(each)]
         for checkpoint in due:

@@ -1,13 +1,11 @@
 """The histories in one partition's state. No I/O."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 
+from pydantic_core import to_json
 from pyroaring import BitMap64
 
 from tidegate.history import History
-
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Histories(Mapping[int, History]):
@@ -32,7 +30,7 @@ class Histories(Mapping[int, History]):
         return len(self._histories)
 
     def add(self, offset: int, history: History) -> None:
-        self._rows[offset] = _encode((offset, history.to_row())).encode()
+        self._rows[offset] = to_json((offset, history.to_row()))
         self._histories[offset] = history
 
     def keep_only(self, offsets: BitMap64) -> None:

@@ -30,14 +30,15 @@ class Notes:
         found: dict[str, bytes] = {}
         if not await self._cluster.refresh([self._partition.topic]):
             return found
-        async for record in scan(self._cluster, self._partition):
-            key = (record.key or b"").decode(errors="replace")
-            if not key.startswith(_FORMAT + prefix):
-                continue
-            if record.value is None:
-                found.pop(key.removeprefix(_FORMAT), None)
-            else:
-                found[key.removeprefix(_FORMAT)] = record.value
+        async for records in scan(self._cluster, self._partition):
+            for record in records:
+                key = (record.key or b"").decode(errors="replace")
+                if not key.startswith(_FORMAT + prefix):
+                    continue
+                if record.value is None:
+                    found.pop(key.removeprefix(_FORMAT), None)
+                else:
+                    found[key.removeprefix(_FORMAT)] = record.value
         return found
 
     async def write(self, key: str, value: bytes | None) -> None:

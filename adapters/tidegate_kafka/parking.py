@@ -74,9 +74,11 @@ class KafkaParking:
                 log.warning("Resolved messages still take up room. %s", error)
 
     async def __aiter__(self) -> AsyncIterator[Parked]:
-        async for record in scan(self._cluster, self._partition, self._end):
-            if record.offset not in self._resolved:
-                yield Parked(str(record.offset), record.timestamp / 1000, ParkedCopy(record, self._partition))
+        partition = self._partition
+        async for records in scan(self._cluster, partition, self._end):
+            for record in records:
+                if (offset := record.offset) not in self._resolved:
+                    yield Parked(str(offset), record.timestamp / 1000, ParkedCopy(record, partition))
 
     async def redrive(self, parked: Sequence[Parked]) -> None:
         if not (fresh := await self._unresolved(parked)):

@@ -163,16 +163,16 @@ async def read(
     return await cluster.persist(attempt, [partition.topic])
 
 
-async def scan(cluster: Cluster, partition: Partition, stop: int | None = None) -> AsyncIterator[Record]:
-    """The records of a side topic, from its start up to `stop` or to its present end."""
+async def scan(
+    cluster: Cluster, partition: Partition, stop: int | None = None
+) -> AsyncIterator[list[Record]]:
+    """The batches of a side topic, from its start up to `stop` or to its present end."""
     position = 0
     while stop is None or position < stop:
         chunk = await read(cluster, partition, position)
         stop = chunk.end if stop is None else min(stop, chunk.end)
         for records, _ in batches(partition, chunk):
-            for record in records:
-                if record.offset < stop:
-                    yield record
+            yield [record for record in records if record.offset < stop]
         position = chunk.stop
 
 

@@ -18,15 +18,11 @@ class BrokerError(TidegateError):
 
 def describe(error: BaseException) -> str:
     """An error's type and where it was raised, for logs. Its text is left out: that may quote a payload."""
-    places = [
-        (frame.f_globals.get("__name__", ""), frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
     theirs = [
-        f"{os.path.basename(file)}:{line}"
-        for module, file, line in places
-        if module.partition(".")[0] not in ("tidegate", "asyncio")
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("tidegate", "asyncio")
     ]
-    ends = dict.fromkeys(theirs[-1:] + theirs[:1])
+    ends = [f"{os.path.basename(file)}:{line}" for file, line in dict.fromkeys(theirs[-1:] + theirs[:1])]
     ours = f" ({error})" if isinstance(error, ConfigError) else ""
     return type(error).__name__ + ours + (f" at {', from '.join(ends)}" if ends else "")

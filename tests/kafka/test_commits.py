@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 from tests.contract.support import FAILED, numbered
 from tidegate.history import History
@@ -86,3 +87,25 @@ async def test_a_close_during_a_handover_keeps_the_last_commit(rig, monkeypatch)
     await drained.wait()
     await sink.broker.close()
     assert (await committed(rig, source)).offset == 2
+
+
+async def test_retries_that_are_not_due_yet_share_a_commit(rig, monkeypatch):
+    source = await rig.source()
+    await rig.produce(source, numbered(22))
+    sink = await start(rig, source)
+    first, urgent, *others = await sink.received(22)
+    monkeypatch.setattr("tidegate_kafka.commits._SHARED_INTERVAL", 60)
+    monkeypatch.setattr("tidegate_kafka.commits._INTERVAL", 60)
+    await sink.assignment.remember(first, History(attempts=1))
+    before = await committed(rig, source)
+
+    later = History(attempts=1, due=time.time() + 600)
+    patient = asyncio.gather(*(sink.assignment.remember(each, later) for each in others))
+    await asyncio.sleep(0.2)
+    assert not patient.done()
+    assert await committed(rig, source) == before
+
+    await asyncio.wait_for(sink.assignment.remember(urgent, History(attempts=1, due=time.time() + 0.1)), 10)
+    await asyncio.wait_for(patient, 10)
+    await sink.broker.close()
+    assert [each.history.attempts for each in await (await start(rig, source)).received(22)] == [1] * 22

@@ -67,15 +67,9 @@ class Chooser:
         self._spellings = [name_reader(each) for each in dict.fromkeys(spellings)]
         self._tests = _tests(filters, now)
 
-    async def choose(self, parking: Parking) -> AsyncIterator[Parked]:
-        chosen, tests = 0, self._tests
-        async for parked in parking:
-            if (not tests or all(test(parked) for test in tests)) and (
-                self._tenant is None or await self._tenant_of(parked.message) == self._tenant
-            ):
-                yield parked
-                if (chosen := chosen + 1) == self._limit:
-                    return
+    def choose(self, parking: Parking) -> AsyncIterator[Parked]:
+        everything = not self._tests and self._tenant is None and self._limit is None
+        return aiter(parking) if everything else self._filtered(parking)
 
     async def count(self, parking: Parking, by: GroupBy) -> Counter[str]:
         """Beyond the first thousand groups, the rest are counted as `OTHER`."""
@@ -92,6 +86,16 @@ class Chooser:
             name = name.partition("\n")[0][:_LONGEST_GROUP]
             counts[name if name in counts or len(counts) < _MOST_GROUPS else OTHER] += 1
         return counts
+
+    async def _filtered(self, parking: Parking) -> AsyncIterator[Parked]:
+        chosen = 0
+        async for parked in parking:
+            if all(test(parked) for test in self._tests) and (
+                self._tenant is None or await self._tenant_of(parked.message) == self._tenant
+            ):
+                yield parked
+                if (chosen := chosen + 1) == self._limit:
+                    return
 
     async def _tenant_of(self, message: Message) -> bytes | None:
         """Many are parked because their bodies are invalid, so the bare JSON serves if decoding fails."""

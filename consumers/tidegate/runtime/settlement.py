@@ -59,8 +59,10 @@ class Settlement:
 
     def failed(self, job: Job, error: BaseException) -> None:
         """The handler raised `error`, or timed out."""
-        # Whatever happened, it did not kill the process.
-        history = (job.history or NO_HISTORY)._replace(deaths=0, deaths_alone=0)
+        history = job.history or NO_HISTORY
+        if history.deaths or history.deaths_alone:
+            # Whatever happened, it did not kill the process.
+            history = history._replace(deaths=0, deaths_alone=0)
         if isinstance(error, Park):
             self.park(
                 job, history._replace(reason=Reason.REJECTED, error=_stored_text(error)), describe(error)

@@ -69,7 +69,7 @@ class ThreadRunner(Runner):
             # Handlers that hold the GIL queue for a thread, and the limit must see that or it would only
             # lengthen the queue. A wait of one slice is the price of handing over in bulk.
             queued = self._call.began - started - SLICE
-            route.succeeded(job, started, started + took + queued if queued > 0 else started + took)
+            route.succeeded(job, started, started + took + queued if queued > 0.0 else started + took)
             now = pool.clock.now()
             if self.spoiled or self._run is not None or now > pool.slice_ends:
                 self._release(job, took)

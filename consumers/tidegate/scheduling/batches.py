@@ -101,6 +101,8 @@ class BatchRoute(Route):
         self.handled += len(others)
         ailing, settle = self.blame.ailing, job.holding.settle
         for other in others:
+            if self.on_success is not None:
+                self.on_success(other)
             if ailing and other.tenant in ailing:
                 self.blame.tenant_succeeded(other.tenant, started, ended)
             settle(other)

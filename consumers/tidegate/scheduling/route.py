@@ -35,8 +35,8 @@ class Route:
         "_capped", "_instant", "_instants", "_marked", "_reservation", "_retry_credit", "_rules",
         "_scheduler", "_starts", "_times", "_unchecked", "bind", "blame", "bulkheads", "call", "clears",
         "full_needs", "handled", "handler", "holding", "is_replay", "level", "listed", "mean_time", "needs",
-        "own", "paused", "paused_tenants", "policy", "queue", "rank", "retries", "running", "screen",
-        "screening", "settings", "source", "timeout", "times", "unfinished", "whole_call",
+        "on_success", "own", "paused", "paused_tenants", "policy", "queue", "rank", "retries", "running",
+        "screen", "screening", "settings", "source", "timeout", "times", "unfinished", "whole_call",
     )  # fmt: skip
 
     call: Callable[[Job], Awaitable[Any]]
@@ -91,6 +91,7 @@ class Route:
         """Messages that started and did not end as handled."""
         self.mean_time = 0.0
         self.times = Histogram()
+        self.on_success: Callable[[Job], None] | None = None
         self._reservation = Reservation(self.rank, self, len(uses) > 1)
         self._scheduler = scheduler
         self._rules = rules
@@ -150,7 +151,9 @@ class Route:
 
         Only straight after `take` or `recheck`, since then nothing that they looked at can have changed.
         """
-        if self._unchecked and not self.retries and now <= self.holding.assignment.lease:
+        if self._unchecked and now <= self.holding.assignment.lease:
+            if self.retries:
+                self._admit_retry()
             job.queue.cost = elapsed + LEAST_COST
             if (following := self.queue.pop(now)) is not None:
                 following.busy = True
@@ -162,7 +165,7 @@ class Route:
         """Find out whether `follow` may pass on the permits of jobs that have waited."""
         self._unchecked = (
             # A gate may spend a tenant's probe on a job, which `put_back` could not return.
-            not (self.screening or self._capped or self._marked or self.queue.gate)
+            not (self.screening or self._capped or self._marked or self.queue.gate or self.retries)
             and self._scheduler.serves_only(self)
             and self.whole_call.limit <= self.whole_call.door.limit
             and not any(one.guarded or one.in_flight > one.limit * share for one, share in self.needs)
@@ -197,6 +200,8 @@ class Route:
             self._instants += 1
             self._instant = started, took
         self.handled += 1
+        if self.on_success is not None:
+            self.on_success(job)
         if self.blame.ailing and job.tenant in self.blame.ailing:
             self.blame.tenant_succeeded(job.tenant, started, ended)
         job.holding.settle(job)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Protocol
 
 from prometheus_client import registry
@@ -106,5 +106,5 @@ _EDGES = [*map(floatToGoString, BOUNDS), "+Inf"]
 
 
 def _buckets(parts: Sequence[Histogram]) -> list[tuple[str, float]]:
-    counts = zip(*([*part.at_most, part.count] for part in parts), strict=True)
+    counts = zip(*(accumulate(part.counts) for part in parts), strict=True)
     return [(edge, sum(count)) for edge, count in zip(_EDGES, counts, strict=True)]

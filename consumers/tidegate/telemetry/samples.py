@@ -122,5 +122,5 @@ def _handler(source: str, handler: HandlerStatus, times: Histogram) -> Iterator[
 def _copied(histogram: Histogram) -> Histogram:
     """Another thread will read it."""
     copied = copy.copy(histogram)
-    copied.at_most = list(histogram.at_most)
+    copied.counts = list(histogram.counts)
     return copied

@@ -49,14 +49,8 @@ class Recording:
         engine.observer = self._note_outcome
 
     def _record_route(self, route: Route) -> None:
-        call, succeeded = route.call, route.succeeded
-
-        def note_success(job: Job, started: float, ended: float) -> None:
-            self.handled += [member.message for member in job.members]
-            succeeded(job, started, ended)
-
-        route.succeeded = note_success  # type: ignore[method-assign]
-        route.call = partial(self._awaited, call)
+        route.on_success = lambda job: self.handled.append(job.message)
+        route.call = partial(self._awaited, route.call)
         route.bind = route.bind and partial(self._bound, route.bind)
 
     def _bound(self, bind: Bind, job: Job) -> tuple[Callable[[Any], Any], Any]:
