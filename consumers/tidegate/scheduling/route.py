@@ -32,11 +32,12 @@ Bind = Callable[[Job], tuple[Callable[[Any], Any], Any]]
 class Route:
     # Past 30 attributes in a `__dict__`, CPython finds each of them, and each method, the slow way.
     __slots__ = (
-        "_capped", "_instant", "_instants", "_marked", "_reservation", "_retry_credit", "_rules",
-        "_scheduler", "_starts", "_times", "_unchecked", "bind", "blame", "bulkheads", "call", "clears",
-        "full_needs", "handled", "handler", "holding", "is_replay", "level", "listed", "mean_time", "needs",
-        "on_success", "own", "paused", "paused_tenants", "policy", "queue", "rank", "retries", "running",
-        "screen", "screening", "settings", "source", "timeout", "times", "unfinished", "whole_call",
+        "__weakref__", "_capped", "_instant", "_instants", "_marked", "_reservation", "_retry_credit",
+        "_rules", "_scheduler", "_starts", "_times", "_unchecked", "bind", "blame", "bulkheads", "call",
+        "clears", "full_needs", "handled", "handler", "holding", "is_replay", "level", "listed", "mean_time",
+        "needs", "on_success", "own", "paused", "paused_tenants", "policy", "queue", "rank", "retries",
+        "running", "screen", "screening", "settings", "source", "timeout", "times", "unfinished",
+        "whole_call",
     )  # fmt: skip
 
     call: Callable[[Job], Awaitable[Any]]
