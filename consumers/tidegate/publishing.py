@@ -10,6 +10,9 @@ from tidegate.selectors import as_name
 
 Headers = Mapping[str, object] | Sequence[tuple[str, object]]
 
+# AMQP's limit. It holds on every broker, so that what passes a test in memory can be sent anywhere.
+_LONGEST_NAME = 255
+
 
 def encode_body(body: Any) -> bytes | None:
     if body is None or isinstance(body, bytes | bytearray | memoryview):
@@ -23,4 +26,18 @@ def encode_body(body: Any) -> bytes | None:
 def encode_headers(headers: Headers) -> list[tuple[str, bytes]]:
     """A header whose value is `None` is left out."""
     pairs = headers.items() if isinstance(headers, Mapping) else headers
-    return [(name, encoded) for name, value in pairs if (encoded := as_name(value)) is not None]
+    return [(_checked(name), encoded) for name, value in pairs if (encoded := as_name(value)) is not None]
+
+
+def _checked(name: object) -> str:
+    if not isinstance(name, str):
+        raise ConfigError(f"A header's name must be text, not {type(name).__name__}")
+    if not name:
+        raise ConfigError("A header's name is empty")
+    try:
+        size = len(name.encode())
+    except UnicodeEncodeError:
+        raise ConfigError(f"The header name {name[:40]!r} has a lone surrogate, so it is not UTF-8") from None
+    if size > _LONGEST_NAME:
+        raise ConfigError(f"The header name {name[:40]!r}... has {size} bytes: use at most {_LONGEST_NAME}")
+    return name
