@@ -1,6 +1,7 @@
 """Who obeys the brake, and what releases it."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -12,8 +13,6 @@ from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.properties import persistent
 
 from .support import on_quorum, side, worker_at
-
-pytestmark = on_quorum
 
 
 async def refuse(rig, link, monkeypatch, refused):
@@ -28,6 +27,7 @@ async def refuse(rig, link, monkeypatch, refused):
     return queues
 
 
+@on_quorum
 async def test_an_ordered_source_stays_braked_while_its_front_queue_refuses_copies(rig, monkeypatch):
     worker, _ = await holding(rig, numbered(5), ordered=True)
     source = worker.subscription._source
@@ -44,6 +44,7 @@ async def test_an_ordered_source_stays_braked_while_its_front_queue_refuses_copi
     assert bodies(await worker.received(5))[:5] == numbered(5)
 
 
+@on_quorum
 async def test_probes_in_the_front_queue_neither_hide_nor_delay_its_messages(rig):
     worker, _ = await holding(rig, [b"source"], ordered=True)
     await worker.stop()
@@ -54,27 +55,63 @@ async def test_probes_in_the_front_queue_neither_hide_nor_delay_its_messages(rig
     assert bodies(await worker.received(4, timeout=4)) == [*numbered(3), b"source"]
 
 
-@pytest.mark.parametrize("alarm", [True, False], ids=["alarm", "no alarm"])
-async def test_a_running_worker_obeys_and_clears_a_brake_whose_setter_has_gone(rig, monkeypatch, alarm):
-    if not alarm:
-        monkeypatch.setattr(assignment, "_BRAKE_PERIOD", 1, raising=False)
-    worker = await Worker.start(rig, await rig.source())
-    intake, link = (await worker.owning()).intake, worker.broker._connector.link
-    brake = worker.subscription._topology.brake
-    refused = await refuse(rig, link, monkeypatch, side(rig, worker.source, "retry"))
-    link.blocked = alarm
-    await link.declare(*brake)
-    await worker.until(lambda: intake.braked and not intake.source.prefetch, "the stop", timeout=3)
-    await rig.produce(worker.source, [b"later"])
-    await quiet()
-    assert not worker.held
-
-    link.blocked = False
-    refused.clear()
+async def obeys_a_brake_whose_setter_has_gone(rig, hindrance):
+    """`hindrance(worker)` keeps the worker's copies from being stored while its block lasts."""
+    source = await rig.source()
+    await rig.produce(source, [b"later"])
+    # Nothing can be published under an alarm, so this message arrives by being given back.
+    holder = await rig.connection.channel()
+    await (await holder.get_queue(source)).get()
+    worker = await Worker.start(rig, source)
+    intake, brake = (await worker.owning()).intake, worker.subscription._topology.brake
+    await worker.until(lambda: intake.source.prefetch, "a consumer")
+    async with hindrance(worker):
+        await worker.broker._connector.link.declare(*brake)
+        await worker.until(lambda: intake.braked and not intake.source.prefetch, "the stop")
+        await holder.close()
+        await worker.until(lambda: rig.unsettled(source), "the message")
+        await quiet()
+        assert not worker.held
     await worker.saw(b"later")
     assert not await rig.exists(brake.name)
 
 
+@pytest.mark.rabbitmq
+async def test_under_an_alarm_a_running_worker_soon_obeys_a_brake_and_later_clears_it(
+    server, own, monkeypatch
+):
+    monkeypatch.setattr(assignment, "_BRAKE_PERIOD", 3600)
+
+    @contextlib.asynccontextmanager
+    async def alarm(worker):
+        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.000001")
+        try:
+            # The broker tells only a connection that publishes, as a worker does with each heartbeat.
+            beat = asyncio.ensure_future(worker.broker.broadcast("beat", b"", keep=False))
+            await worker.until(lambda: worker.broker.blocked, "the alarm")
+            yield
+        finally:
+            await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+        await beat
+
+    await obeys_a_brake_whose_setter_has_gone(own, alarm)
+
+
+@on_quorum
+async def test_without_an_alarm_a_running_worker_obeys_a_brake_and_later_clears_it(rig, monkeypatch):
+    monkeypatch.setattr(assignment, "_BRAKE_PERIOD", 1)
+
+    @contextlib.asynccontextmanager
+    async def refusal(worker):
+        link = worker.broker._connector.link
+        refused = await refuse(rig, link, monkeypatch, side(rig, worker.source, "retry"))
+        yield
+        refused.clear()
+
+    await obeys_a_brake_whose_setter_has_gone(rig, refusal)
+
+
+@on_quorum
 async def test_looking_for_the_brake_without_an_alarm_closes_no_channel(rig, monkeypatch):
     monkeypatch.setattr(assignment, "_BRAKE_PERIOD", 1)
     worker = await Worker.start(rig, await rig.source())

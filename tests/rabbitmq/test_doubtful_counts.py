@@ -1,5 +1,7 @@
 """RabbitMQ says "no messages, no consumers" for a quorum queue that is slow to answer or has no leader."""
 
+import asyncio
+
 import pytest
 
 from tests.contract.support import (
@@ -13,93 +15,124 @@ from tests.contract.support import (
     successor,
 )
 from tests.contract.test_lanes import keyed
+from tests.rigs import eventually
 from tidegate.broker import Replay, Source
 from tidegate_rabbitmq.link import Depth, Link
 
 from .support import on_quorum, side, worker_at
 from .test_handover import hold_and_die
 
+pytestmark = pytest.mark.rabbitmq
+
+# Does `sys:suspend` or `sys:resume` to the queue that a file names, and deletes the file. That takes a few
+# milliseconds, and `rabbitmqctl` most of a second.
+WATCHER = """
+spawn(fun Watch() ->
+    [begin
+        [Action, Queue] = string:split(filename:basename(Cue), "."),
+        catch apply(sys, list_to_atom(Action), [list_to_atom("%2F_" ++ Queue)]),
+        file:delete(Cue)
+    end || Cue <- filelib:wildcard("{folder}/*")],
+    timer:sleep(5),
+    Watch()
+end).
+"""
+
+
+@pytest.fixture(scope="module")
+def tell(server):
+    """A function that suspends or resumes a quorum queue's process."""
+    (folder := server.folder / "cues").mkdir()
+    server.ctl("eval", WATCHER.format(folder=folder))
+
+    async def tell(action, queue):
+        (cue := folder / f"{action}.{queue}").touch()
+        await eventually(lambda: not cue.exists(), f"the broker to {action} {queue}")
+
+    return tell
+
 
 @pytest.fixture
-def zeros(monkeypatch):
-    """For each queue, how many of the broker's next answers are replaced with two zeros."""
-    left, real = {}, Link.depth
+def stalls(tell, monkeypatch):
+    """For each queue, during how many of the next requests for its depth it is stalled."""
+    left, answers, ask, turn = {}, [], Link.depth, asyncio.Lock()
 
     async def depth(link, queue):
-        found = await real(link, queue)
-        if found and left.get(queue):
-            left[queue] -= 1
-            return Depth(0, 0)
-        return found
+        async with turn:
+            if not left.get(queue):
+                return await ask(link, queue)
+            try:
+                await tell("suspend", queue)
+                answers.append(answer := await ask(link, queue))
+                left[queue] -= 1
+                return answer
+            finally:
+                await tell("resume", queue)
 
     monkeypatch.setattr(Link, "depth", depth)
-    return left
+    yield left
+    assert set(answers) == {Depth(0, 0)}, "the broker no longer says two zeros for a stalled queue"
 
 
-@on_quorum
-async def test_the_front_queue_still_comes_first(rig, zeros):
-    source = Source(await rig.source(), ordered=True)
-    await rig.produce(source.name, numbered(3))
+async def test_the_front_queue_still_comes_first(own, stalls):
+    source = Source(await own.source(), ordered=True)
+    await own.produce(source.name, numbered(3))
     for _ in range(2):
-        worker = await worker_at(rig, rig.url, source, delivery_limit=2)
+        worker = await worker_at(own, own.url, source, delivery_limit=2)
         await worker.received(3)
         await worker.stop()
-    zeros[side(rig, source.name, "front")] = 2
+    stalls[side(own, source.name, "front")] = 2
     assert bodies(await (await successor(worker, ordered=True)).drain()) == numbered(3)
 
 
-@on_quorum
-async def test_returned_messages_are_still_sorted(rig, zeros):
-    worker, _ = await holding(rig, numbered(10), ordered=True)
+async def test_returned_messages_are_still_sorted(own, stalls):
+    worker, _ = await holding(own, numbered(10), ordered=True)
     await worker.stop()
-    await hold_and_die(rig, worker.source, 4)
-    zeros[worker.source] = 6
+    await hold_and_die(own, worker.source, 4)
+    stalls[worker.source] = 6
     assert bodies(await (await successor(worker, ordered=True)).drain()) == numbered(10)
 
 
-@on_quorum
-async def test_a_lane_stays_open(rig, zeros):
-    worker, messages = await holding(rig, keyed(b"a", 5), ordered=True)
+async def test_a_lane_stays_open(own, stalls):
+    worker, messages = await holding(own, keyed(b"a", 5), ordered=True)
     await worker.open_lane(b"a", messages)
-    lane = side(rig, worker.source, "lane-0")
-    await worker.until(lambda: rig.unsettled(lane), "the copies")
-    zeros[lane] = 3
-    await worker.until(lambda: not zeros[lane] or not worker.assignment.lanes, "three looks")
+    lane = side(own, worker.source, "lane-0")
+    await worker.until(lambda: own.unsettled(lane), "the copies")
+    stalls[lane] = 3
+    await worker.until(lambda: not stalls[lane] or not worker.assignment.lanes, "three looks")
     assert worker.assignment.lanes == {b"a": 5}
     await worker.stop()
 
-    zeros[lane] = 4
+    stalls[lane] = 4
     worker = await successor(worker, ordered=True)
     assert (await worker.owning()).lanes == {b"a": 5}
     assert bodies(await worker.drain()) == numbered(5, b"a")
 
 
-@on_quorum
-async def test_a_replay_keeps_its_range_and_does_not_end_early(rig, zeros):
-    queue = await rig.source()
-    source = Source(await rig.source(), replay=Replay("night", queue=queue))
-    await rig.produce(queue, numbered(2))
-    broker = await rig.connect()
-    zeros[queue] = 2
+async def test_a_replay_keeps_its_range_and_does_not_end_early(own, stalls):
+    queue = await own.source()
+    source = Source(await own.source(), replay=Replay("night", queue=queue))
+    await own.produce(queue, numbered(2))
+    broker = await own.connect()
+    stalls[queue] = 2
     assert await broker.count(source) == 2
 
-    worker = await Worker.start(rig, source, read_ahead=0)
+    worker = await Worker.start(own, source, read_ahead=0)
     await worker.owning()
-    zeros[queue] = 2
+    stalls[queue] = 2
     assert await worker.subscription.backlog() == 2
     worker.subscription.resize(10)
     messages = await worker.received(2)
     await worker.assignment.delay(messages[0], FAILED, 64)
     worker.settle(*messages)
-    zeros[side(rig, source.name, "replay.night.delay-64s")] = 2
+    stalls[side(own, source.name, "replay.night.delay-64s")] = 2
     assert await worker.subscription.backlog() == 1
 
 
-@on_quorum
-async def test_parked_messages_are_still_listed(rig, zeros):
-    worker, (message,) = await holding(rig, [b"rejected"])
+async def test_parked_messages_are_still_listed(own, stalls):
+    worker, (message,) = await holding(own, [b"rejected"])
     await worker.assignment.park(message, REJECTED)
-    zeros[side(rig, worker.source, "parked")] = 1
+    stalls[side(own, worker.source, "parked")] = 1
     assert len(await parked(worker.broker, worker.source)) == 1
 
 
