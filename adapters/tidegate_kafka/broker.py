@@ -21,6 +21,9 @@ from tidegate_kafka.topology import Topology
 
 # A replay is a static member of a group of its own, so that it resumes at once after a crash.
 _REPLAY_INSTANCE = "replay"
+# How long a start waits for a broker that has stalled or gone away: briefly in the steps that commands take
+# too, and otherwise for as long as a broker takes to restart.
+_BRIEF_PATIENCE, _WORKER_PATIENCE = 10.0, 60.0
 
 
 class _Link(NamedTuple):
@@ -74,7 +77,7 @@ class Kafka(Broker):
         producer = Producer(cluster)
         link = _Link(group, cluster, producer, Fleet(cluster, producer, group))
         try:
-            await cluster.start()
+            await cluster.outwait(cluster.start, _BRIEF_PATIENCE)
         except BaseException:
             await cluster.close()
             raise
@@ -100,8 +103,12 @@ class Kafka(Broker):
         name, instance = link.group, self._options.group_instance_id
         if source.replay:
             name, instance = f"{link.group}.replay.{source.replay.name}.{source.name}", _REPLAY_INSTANCE
-        await topology.check()
-        await link.fleet.ensure()
+
+        async def prepare() -> None:
+            await topology.check(now=True)
+            await link.fleet.ensure()
+
+        await link.cluster.outwait(prepare, _WORKER_PATIENCE)
         if source.replay and topology.missing:
             raise BrokerError(topology.missing)
         if link is not self._current:
@@ -121,7 +128,7 @@ class Kafka(Broker):
 
     async def sources(self) -> list[str]:
         cluster = self._link.cluster
-        names = await cluster.refresh(None)
+        names = await cluster.outwait(lambda: cluster.refresh(None), _BRIEF_PATIENCE)
         return topics.without_side_topics([name for name in names if not cluster.topics[name].internal])
 
     async def inspect(self, source: Source) -> list[Destination]:

@@ -1,6 +1,7 @@
 """Which brokers and topics exist, and which broker serves what."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from tidegate_kafka import protocol
 from tidegate_kafka.connections import Channel, Connections
 from tidegate_kafka.options import Address, Options
 from tidegate_kafka.protocol import KafkaError, MetadataRequest, Partition, by_topic, check
-from tidegate_kafka.tasks import Tasks, persist, wait
+from tidegate_kafka.tasks import Tasks, log, persist, wait
 
 EARLIEST = -2
 LATEST = -1
@@ -22,6 +23,7 @@ _METADATA_TIMEOUT = 4.0
 # However many requests fail, and ask for a refresh.
 _REFRESH_GAP = 0.2
 _REFRESH_WHILE_MISSING = 1.0
+_PAUSE_WHILE_AWAY = 0.5
 
 
 class Topic(NamedTuple):
@@ -54,6 +56,7 @@ class Cluster:
         self._controller = -1
         self._coordinators: dict[str, Address] = {}
         self._doubted = asyncio.Event()
+        self._warned_until = 0.0
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -186,6 +189,20 @@ class Cluster:
                 raise
 
         return await persist(follow, self.options.request_timeout / 2)
+
+    async def outwait[T](self, step: Callable[[], Awaitable[T]], patience: float) -> T:
+        """Repeat a step of a start-up while a broker is stalled or away, for `patience` seconds."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return await step()
+            except KafkaError as error:
+                if time.monotonic() > deadline or not await self._connections.is_interruption(error):
+                    raise
+                if time.monotonic() > self._warned_until:
+                    self._warned_until = deadline
+                    log.warning("%s. Trying again for up to %g s", error, patience)
+            await asyncio.sleep(_PAUSE_WHILE_AWAY)
 
     async def _metadata(self, names: Collection[str] | None) -> Any:
         # Keep to one node, since nodes learn of a change at different moments.

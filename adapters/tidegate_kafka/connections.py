@@ -20,6 +20,16 @@ Channel = str
 _NEVER_MS = 1 << 31
 _UNSUPPORTED_VERSION = 35
 _AUTHENTICATION_FAILED = 58
+# A frozen broker's kernel still takes a connection, in one round trip.
+_KNOCK_TIMEOUT = 0.5
+
+
+class UnansweredError(KafkaError):
+    """A request that timed out, or whose connection failed."""
+
+    def __init__(self, code: int, address: Address, cause: str) -> None:
+        super().__init__(code, _where(address), cause)
+        self.address = address
 
 
 class Connections:
@@ -28,6 +38,7 @@ class Connections:
         self._arguments = options.for_connection()
         self._open: dict[tuple[Address, Channel], Any] = {}
         self._opening: dict[tuple[Address, Channel], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._reached: set[Address] = set()
         self._closed = False
         # At DEBUG, aiokafka logs whole requests: payloads, and the password of SASL/PLAIN.
         if not (logger := logging.getLogger("aiokafka.conn")).level:
@@ -39,7 +50,7 @@ class Connections:
         if self._closed:
             raise KafkaError(0, "Kafka", "the connection is closed")
         key, timeout = (address, channel), timeout or self._timeout
-        where = f"Kafka at {address[0]}:{address[1]}"
+        where = _where(address)
         try:
             async with asyncio.timeout(timeout):
                 connection = self._open.get(key)
@@ -49,7 +60,7 @@ class Connections:
         except TimeoutError:
             if stuck := self._open.pop(key, None):
                 stuck.close()
-            raise KafkaError(TIMED_OUT, where, f"no answer in {timeout:g} s") from None
+            raise UnansweredError(TIMED_OUT, address, f"no answer in {timeout:g} s") from None
         except NotImplementedError, errors.IncompatibleBrokerVersion:
             raise KafkaError(_UNSUPPORTED_VERSION, where, "Tidegate needs Kafka 2.8 or newer") from None
         except errors.SaslAuthenticationFailed:
@@ -57,10 +68,16 @@ class Connections:
             raise KafkaError(_AUTHENTICATION_FAILED, where, cause) from None
         # uvloop raises RuntimeError for a write to a connection that has only just closed.
         except (OSError, RuntimeError, errors.KafkaError) as error:
-            raise KafkaError(NETWORK, where, self._explain(error)) from None
+            raise UnansweredError(NETWORK, address, self._explain(error)) from None
         # Such as a token provider's own. Its text may hold a secret.
         except Exception as error:
             raise KafkaError(NETWORK, where, f"the client raised {type(error).__name__}") from None
+
+    async def is_interruption(self, error: KafkaError) -> bool:
+        """Whether a broker has stalled or gone away. A refusal or a wrong address is not worth a wait."""
+        if not isinstance(error, UnansweredError):
+            return error.code == TIMED_OUT
+        return error.address in self._reached or (error.code == TIMED_OUT and await _listens(error.address))
 
     def release(self, channel: Channel) -> None:
         for key in [key for key in self._open if key[1] == channel]:
@@ -83,6 +100,7 @@ class Connections:
             if self._closed:
                 connection.close()
             self._open[key] = connection
+            self._reached.add(key[0])
             return connection
 
     def _explain(self, error: Exception) -> str:
@@ -97,3 +115,17 @@ class Connections:
         if type(error) is OSError:
             return "no address of that host takes connections"
         return f"the connection was closed (security_protocol is {self._arguments['security_protocol']})"
+
+
+def _where(address: Address) -> str:
+    return f"Kafka at {address[0]}:{address[1]}"
+
+
+async def _listens(address: Address) -> bool:
+    try:
+        async with asyncio.timeout(_KNOCK_TIMEOUT):
+            _, writer = await asyncio.open_connection(*address)
+    except OSError:
+        return False
+    writer.close()
+    return True

@@ -44,10 +44,13 @@ class Topology:
         amiss = self.fault or None in self._checked.values()
         return self._checked_at + (_CHECK_AFTER_FAULT if amiss else _CHECK_EVERY) - time.monotonic()
 
-    async def check(self) -> None:
-        """Raises if a side topic cannot be made or is unsafe. None is made for a missing source."""
+    async def check(self, *, now: bool = False) -> None:
+        """Raises if a side topic cannot be made or is unsafe. None is made for a missing source.
+
+        Unless it is wanted `now`, it does nothing before it is due.
+        """
         async with self._lock:
-            if self.wait() > 0:
+            if self.wait() > 0 and not now:
                 return
             try:
                 await self._check()

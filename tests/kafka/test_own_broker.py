@@ -4,6 +4,8 @@ import asyncio
 import base64
 import json
 import logging
+import os
+import signal
 import subprocess
 import time
 
@@ -15,11 +17,12 @@ from tests.brokers import NativeKafka
 from tests.brokers.ports import HOST, free_port
 from tests.contract.support import FAILED, bodies, numbered
 from tests.rigs import Record, RecordingSink, eventually, open_rig
+from tidegate.broker import Source
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_kafka import Kafka
 
-from .support import commits_reach, committed, consumer, start
+from .support import commits_reach, committed, consumer, side, start
 
 pytestmark = pytest.mark.kafka
 
@@ -161,6 +164,35 @@ async def test_latest_skips_the_old_records_of_a_topic_that_is_opened_late(rig, 
     await rig.produce(source, [b"new"])
     await sink.saw(b"new")
     assert sink.bodies == [b"new"]
+
+
+async def test_a_missing_permission_is_not_waited_for(rig, server):
+    source = await rig.source()
+    broker = rig.broker(secure_url(server))
+    await broker.connect(rig.group)
+    await allow(rig, "another", side(rig, source, "parked"))
+
+    async def denied():
+        try:
+            await broker.inspect(Source(source))
+        except BrokerError:
+            return True
+
+    await eventually(denied)
+    async with asyncio.timeout(10):
+        with pytest.raises(BrokerError, match="AUTHORIZATION"):
+            await rig.subscribe(broker, source)
+
+
+async def test_a_broker_that_is_frozen_at_the_first_contact_is_waited_for(rig, server):
+    broker = rig.broker(f"{server.url}?request_timeout=1")
+    os.killpg(server.pid, signal.SIGSTOP)
+    try:
+        connecting = asyncio.ensure_future(broker.connect(rig.group))
+        await asyncio.wait([connecting], timeout=1.5)
+    finally:
+        os.killpg(server.pid, signal.SIGCONT)
+    await connecting
 
 
 async def test_gaps_from_compaction_are_committed_past_and_counted_in_a_lane(rig):

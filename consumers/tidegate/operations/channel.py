@@ -37,6 +37,7 @@ class Channel:
         self.on_orders: Callable[[], None] = lambda: None
         self._on_value = on_value
         self._opened: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._fault = f"nothing came within {_PATIENCE:g} s"
 
     async def listen(self) -> None:
         """Runs until it is cancelled."""
@@ -46,18 +47,18 @@ class Channel:
                 await self._listen()
             except Exception as error:
                 # Whatever it was, giving up would leave this worker deaf to orders.
-                failures += 1
+                self._fault = str(error) if isinstance(error, TidegateError) else describe(error)
+                # A broker that is away says nothing about the channel, and gets the whole of the patience.
+                failures += self.broker.connected
                 if failures >= _FAILURES_BORNE and not self._opened.done():
-                    self._opened.set_result(
-                        str(error) if isinstance(error, TidegateError) else describe(error)
-                    )
+                    self._opened.set_result(self._fault)
             self.ready.clear()
             await asyncio.sleep(_RETRY_AFTER)
 
     async def opened(self) -> None:
         """Wait for the kept values. `listen` goes on trying after this has raised."""
         await asyncio.wait([self._opened], timeout=_PATIENCE)
-        fault = self._opened.result() if self._opened.done() else f"nothing came within {_PATIENCE:g} s"
+        fault = self._opened.result() if self._opened.done() else self._fault
         if fault is not None:
             raise BrokerError(f"The fleet channel cannot be read: {fault}")
 
