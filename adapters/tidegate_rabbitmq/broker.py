@@ -14,9 +14,8 @@ from tidegate.broker import Broker, Destination, Parking, Sink, Source, Subscrip
 from tidegate.errors import BrokerError
 from tidegate.units import DurationLike
 from tidegate_rabbitmq import fleet, topology
-from tidegate_rabbitmq.connector import Connector
+from tidegate_rabbitmq.connector import Connector, first_link
 from tidegate_rabbitmq.copies import Outgoing
-from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.message import KEY_HEADER
 from tidegate_rabbitmq.options import check_options
 from tidegate_rabbitmq.parking import RabbitParking
@@ -64,7 +63,7 @@ class RabbitMQ(Broker):
         # pika logs tracebacks for faults that are handled and reported here, and frames at debug level.
         if (pika_log := logging.getLogger("pika")).level == logging.NOTSET:
             pika_log.setLevel(logging.CRITICAL)
-        self._connector = Connector(await Link(self._options).open(group), group)
+        self._connector = Connector(await first_link(self._options, group), group)
 
     @property
     def connected(self) -> bool:
@@ -97,8 +96,7 @@ class RabbitMQ(Broker):
         else:
             exchange, routing_key = "", target.encode()
             headers = headers if key is None else [*headers, (KEY_HEADER, key)]
-        names = [exchange.encode(), routing_key, *(name.encode() for name, _ in headers)]
-        if max(map(len, names)) > MAX_NAME_BYTES:
+        if max(len(exchange.encode()), len(routing_key)) > MAX_NAME_BYTES:
             raise BrokerError(f"RabbitMQ takes at most {MAX_NAME_BYTES} bytes in a name or a routing key")
         others = BasicProperties(message_id=secrets.token_hex(16), timestamp=int(time.time()))
         message = Outgoing(persistent(encode_entries(headers), others), body or b"")

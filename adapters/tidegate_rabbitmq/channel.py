@@ -26,6 +26,10 @@ class Refused(BrokerError):
         self.code = code
 
 
+class Unanswered(BrokerError):
+    """A request timed out."""
+
+
 def ignore(*_: object) -> None:
     pass
 
@@ -82,7 +86,7 @@ class Channel:
                 return await reply
         except TimeoutError:
             request = f" a request for {queue!r}" if queue else ""
-            raise BrokerError(f"RabbitMQ did not answer{request} within {_REQUEST_TIMEOUT} s") from None
+            raise Unanswered(f"RabbitMQ did not answer{request} within {_REQUEST_TIMEOUT} s") from None
         except AMQPError as error:
             raise BrokerError(f"The request to RabbitMQ failed: {type(error).__name__}") from None
         finally:

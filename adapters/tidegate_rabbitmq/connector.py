@@ -7,7 +7,8 @@ import time
 from tenacity import AsyncRetrying, retry_if_not_result, wait_random_exponential
 
 from tidegate.errors import BrokerError
-from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.link import Denied, Link
+from tidegate_rabbitmq.options import Options
 
 log = logging.getLogger("tidegate.rabbitmq")
 
@@ -16,6 +17,24 @@ log = logging.getLogger("tidegate.rabbitmq")
 _BACK_OFF = wait_random_exponential(multiplier=0.1, max=2)
 # A broker with a damaged queue accepts each connection, and ends it as soon as that queue is used.
 _SHORT_LIFE = 1.0
+# Longer than an opening takes to time out, so that there is a second. Commands wait this long too.
+_START_PATIENCE, _START_PAUSE = 15.0, 0.5
+
+
+async def first_link(options: Options, group: str) -> Link:
+    """Fails at once, unless the broker has taken one connection and then stalls or goes away."""
+    deadline, reached = time.monotonic() + _START_PATIENCE, False
+    while True:
+        link = Link(options)
+        try:
+            return await link.open(group)
+        except BrokerError as error:
+            if isinstance(error, Denied) or not (reached or link.reached) or time.monotonic() > deadline:
+                raise
+            if not reached:
+                log.warning("%s. Trying again for up to %g s", error, _START_PATIENCE)
+            reached = True
+        await asyncio.sleep(_START_PAUSE)
 
 
 class Connector:

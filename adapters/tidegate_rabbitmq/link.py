@@ -12,14 +12,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from pika import exceptions
+from pika import exceptions, spec
 
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.channel import NOT_FOUND, Channel, Refused
 from tidegate_rabbitmq.copies import Outgoing
 from tidegate_rabbitmq.getter import Getter
 from tidegate_rabbitmq.options import Options
-from tidegate_rabbitmq.publisher import Publisher
+from tidegate_rabbitmq.publisher import Publisher, QueuePublishers
 from tidegate_rabbitmq.wire import Wire
 
 # The broker waits at least one heartbeat timeout after the last byte that it read. The rest is margin.
@@ -28,6 +28,10 @@ _PINGS_PER_TIMEOUT = 4
 _PARALLEL_REQUESTS = 16
 _CLOSE_TIMEOUT = 2
 _PROOFS, _PROOF_PAUSE = 60, 0.25
+
+
+class Denied(BrokerError):
+    """The broker answered, and refused a connection."""
 
 
 class Depth(NamedTuple):
@@ -45,11 +49,16 @@ class Link:
     _consuming: Wire
     _publishing: Wire
     _getter: Getter
+    _to_queues: QueuePublishers
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Gives the reason."""
+        self.suspects: list[str] = []
+        """The queues on which the broker may have failed, if that is what ended the link."""
+        self.reached = False
+        """Whether the broker has taken a connection."""
         self.blocked = False
         """Whether an alarm holds up publishing."""
         self.lease = 0.0
@@ -66,12 +75,14 @@ class Link:
         self._getter = Getter(lambda: self._connect(f"tidegate {group} (checking)", vital=False))
         try:
             self._consuming = await self._connect(f"tidegate {group} (consuming)")
+            self.reached = True
             self._publishing = await self._connect(f"tidegate {group} (publishing)")
         except BaseException:
             self.abort("it could not be opened")
             raise
         self._publishing.add_on_connection_blocked_callback(lambda *_: setattr(self, "blocked", True))
         self._publishing.add_on_connection_unblocked_callback(lambda *_: setattr(self, "blocked", False))
+        self._to_queues = QueuePublishers(self._publishing)
         self._renew(began)
         self._pinging = asyncio.create_task(self._ping(), eager_start=False)
         return self
@@ -99,14 +110,20 @@ class Link:
     def send(
         self, queue: str | bytes, messages: Sequence[Outgoing], *, exchange: str = "", own: bool = True
     ) -> asyncio.Future[None]:
-        """Publish in the order of the calls. Our `own` messages never share a channel with the user's."""
+        """Publish in the order of the calls, which for the user's messages to queues is kept by queue.
+
+        Our `own` messages never share a channel with the user's.
+        """
         self._check()
         if any(len(message.properties) > self._publishing.max_properties for message in messages):
             raise BrokerError(f"RabbitMQ takes at most {self._publishing.max_properties} bytes of headers")
+        key = queue.encode() if isinstance(queue, str) else queue
+        if not (own or exchange):
+            return self._to_queues.choose(key).send(key, messages)
         publisher = self._publishers.get((exchange, own))
         if publisher is None or publisher.channel.error:
             publisher = self._publishers[exchange, own] = Publisher(self._publishing, exchange)
-        return publisher.send(queue.encode() if isinstance(queue, str) else queue, messages)
+        return publisher.send(key, messages)
 
     async def depth(self, queue: str) -> Depth | None:
         """`None` if there is no such queue."""
@@ -186,6 +203,7 @@ class Link:
             ended.set()
             self._wires.pop(wire, None)
             if vital and not self.lost.done():
+                self.suspects = _suspects(error, wire)
                 self.abort(_explain_loss(error, wire))
 
         parameters = copy.copy(self.options.parameters)
@@ -200,7 +218,8 @@ class Link:
             raise
         if error:
             self._wires.pop(wire, None)
-            raise BrokerError(f"Cannot connect to RabbitMQ at {self.options.address}: {_explain(error)}")
+            kind = BrokerError if _closing_code(error) in {None, spec.CONNECTION_FORCED} else Denied
+            raise kind(f"Cannot connect to RabbitMQ at {self.options.address}: {_explain(error)}")
         return wire
 
     async def _ping(self) -> None:
@@ -248,6 +267,13 @@ class Link:
                     await ended.wait()
 
 
+def _suspects(error: BaseException, wire: Wire) -> list[str]:
+    """The queue that the broker names, or else each one that it had yet to answer for."""
+    if _closing_code(error) != spec.INTERNAL_ERROR:
+        return []
+    return re.findall(r"queue '(.+?)' in vhost", _explain(error)) or list(wire.asked)
+
+
 def _explain_loss(error: BaseException, wire: Wire) -> str:
     """When a request crashes its channel, the broker ends the connection and names no queue or cause."""
     reason = _explain(error)
@@ -257,21 +283,31 @@ def _explain_loss(error: BaseException, wire: Wire) -> str:
     return f"{reason}{queues and f', during a request for {queues}'}. The broker's log has the cause"
 
 
-def _explain(error: BaseException) -> str:
-    """pika wraps the cause in up to four layers."""
+def _closing_code(error: BaseException) -> int | None:
+    """If it was the broker that closed the connection."""
+    cause = _cause(error)
+    return cause.reply_code if isinstance(cause, exceptions.ConnectionClosedByBroker) else None
+
+
+def _cause(error: BaseException) -> BaseException:
+    """pika wraps it in up to four layers."""
     if isinstance(error, exceptions.ConnectionClosedByBroker):
-        if "ACCESS_REFUSED" in error.reply_text:
-            return "the user name or password was refused"
-        return re.sub(r"^[A-Z_]+ - ", "", error.reply_text)
+        return error
     inner = [
         error.__cause__,
         getattr(error, "exception", None),
         *getattr(error, "exceptions", ()),
         *error.args,
     ]
-    for cause in inner:
-        if isinstance(cause, BaseException):
-            return _explain(cause)
+    return next((_cause(each) for each in inner if isinstance(each, BaseException)), error)
+
+
+def _explain(error: BaseException) -> str:
+    error = _cause(error)
+    if isinstance(error, exceptions.ConnectionClosedByBroker):
+        if "ACCESS_REFUSED" in error.reply_text:
+            return "the user name or password was refused"
+        return re.sub(r"^[A-Z_]+ - ", "", error.reply_text)
     if isinstance(error, OSError):
         return str(error) or type(error).__name__
     # pika aborts the opening itself when its time is up.

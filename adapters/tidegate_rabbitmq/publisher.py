@@ -1,6 +1,7 @@
 """Mandatory, confirmed and pipelined publishing to one exchange."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from tidegate_rabbitmq.copies import Outgoing
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.wire import Wire
 
+# So this many queues, less one, can be stalled without holding up another.
+_QUEUE_CHANNELS = 16
+
 
 class Unroutable(BrokerError):
     """No queue took the message."""
@@ -21,6 +25,7 @@ class Unroutable(BrokerError):
 
 @dataclass(slots=True)
 class _Batch:
+    key: bytes
     route: bytes
     unconfirmed: int
     done: asyncio.Future[None]
@@ -34,6 +39,10 @@ class Publisher:
     """Has a channel of its own, since one refused message closes it and fails all that are in flight."""
 
     def __init__(self, wire: Wire, exchange: str) -> None:
+        self.busy: dict[bytes, _Batch] = {}
+        """The last batch of each routing key that awaits a confirm, even if its caller has given up."""
+        self.moved_at = 0.0
+        """When it last had a confirm, or began to wait for one."""
         self._exchange = exchange
         self._prefix = bytes([len(exchange.encode())]) + exchange.encode()
         self._serial = 0
@@ -47,7 +56,10 @@ class Publisher:
     def send(self, routing_key: bytes, messages: Sequence[Outgoing]) -> asyncio.Future[None]:
         """Done when all are confirmed and none was returned. One that fails may still have been stored."""
         route = self._prefix + bytes([len(routing_key)]) + routing_key
-        batch = _Batch(route, len(messages), asyncio.get_running_loop().create_future())
+        batch = _Batch(routing_key, route, len(messages), asyncio.get_running_loop().create_future())
+        if not self.busy:
+            self.moved_at = time.monotonic()
+        self.busy[routing_key] = batch
         for _ in messages:
             self._serial += 1
             self._pending[self._serial] = batch
@@ -69,6 +81,7 @@ class Publisher:
 
     def _on_confirm(self, frame: Any) -> None:
         method, pending = frame.method, self._pending
+        self.moved_at = time.monotonic()
         batches = []
         if method.multiple:
             while pending and next(iter(pending)) <= method.delivery_tag:
@@ -78,6 +91,8 @@ class Publisher:
         refused = isinstance(method, Basic.Nack)
         for batch in batches:
             batch.unconfirmed -= 1
+            if not batch.unconfirmed and self.busy.get(batch.key) is batch:
+                del self.busy[batch.key]
             if refused:
                 batch.fail(BrokerError(f"RabbitMQ rejected a message for {self._target(batch.route)}"))
             elif not batch.unconfirmed and not batch.done.done():
@@ -89,6 +104,7 @@ class Publisher:
         for serial, batch in list(self._pending.items()):
             if batch.route in routes:
                 del self._pending[serial]
+                self.busy.pop(batch.key, None)
                 problem = "routes the message to no queue" if self._exchange else "does not exist"
                 batch.fail(Unroutable(f"On RabbitMQ, {self._target(batch.route)} {problem}"))
 
@@ -102,3 +118,28 @@ class Publisher:
 
     def _target(self, route: bytes) -> str:
         return f"the exchange {self._exchange!r}" if self._exchange else f"the queue {route[2:].decode()!r}"
+
+
+class QueuePublishers:
+    """Channels for the default exchange, each lent to one queue until its messages are confirmed.
+
+    A channel stops for up to a minute at its first message for a quorum queue that has no leader.
+    """
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        # A broker may allow few channels, and each exchange needs one too.
+        self._most = max(min(_QUEUE_CHANNELS, wire.params.channel_max // 4), 1)
+        self._pool: list[Publisher] = []
+
+    def choose(self, queue: bytes) -> Publisher:
+        pool = self._pool = [each for each in self._pool if not each.channel.error]
+        idle = None
+        for each in pool:
+            if queue in each.busy:
+                return each
+            if not (idle or each.busy):
+                idle = each
+        if idle is None and len(pool) < self._most:
+            pool.append(idle := Publisher(self._wire, ""))
+        return idle or max(pool, key=lambda each: each.moved_at)

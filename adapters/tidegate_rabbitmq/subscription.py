@@ -11,6 +11,7 @@ from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_rabbitmq.assignment import RabbitAssignment
 from tidegate_rabbitmq.brake import Brake
+from tidegate_rabbitmq.channel import Unanswered
 from tidegate_rabbitmq.connector import Connector
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.link import Link
@@ -44,6 +45,8 @@ class RabbitSubscription:
         self._size = 0.0
         self._pause = self._fault_pause = _FIRST_PAUSE
         self._trouble: Reason | None = None
+        self._apart = False
+        """Whether it reads through a link of its own, because one of its queues seems damaged."""
         self._may_declare: bool | None = None
         """Known while the side queues are known to be there."""
         self._task: asyncio.Task[None] | None = None
@@ -95,16 +98,44 @@ class RabbitSubscription:
                 link, self._pause = await self._connector.ready(), _FIRST_PAUSE
                 self._report(None)
             try:
-                await self._attempt(link)
+                await (self._attempt_apart() if self._apart else self._attempt(link))
             except BrokerError as error:
                 self._may_declare = None
                 if not link.lost.done():
                     self._report(Reason.UNREADABLE, str(error))
+                    # The broker ends the connection when it gives up too, and may name no queue.
+                    self._apart |= isinstance(error, Unanswered)
             except Exception as error:
                 log.exception("Reading %r failed", self._source.name)
                 self._report(Reason.UNREADABLE, f"Unexpected {type(error).__name__}")
             await asyncio.wait([link.lost], timeout=self._pause)
             self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+            self._apart |= self._suspected(link)
+
+    def _suspected(self, link: Link) -> bool:
+        return any(map(self._topology.has, link.suspects))
+
+    async def _attempt_apart(self) -> None:
+        """RabbitMQ ends the connection that uses a damaged queue, and with it every source on that link."""
+        try:
+            link = await Link(self._connector.link.options).open(self._connector.group)
+        except BrokerError:
+            # A limit on connections must not keep it from a queue that has been mended.
+            self._apart = False
+            raise
+        try:
+            await self._attempt(link)
+        except BrokerError:
+            if not link.lost.done():
+                raise
+            raise BrokerError(link.lost.result()) from None
+        finally:
+            self._apart |= self._suspected(link)
+            try:
+                if self._closing:
+                    await asyncio.wait([self._closing])
+            finally:
+                await link.close()
 
     async def _find_source(self, link: Link) -> bool:
         """Whether it exists, after creating it if that was asked for."""
@@ -125,6 +156,7 @@ class RabbitSubscription:
         may_declare = await self._prepare(link)
         if not await self._find_source(link):
             self._report(Reason.MISSING_SOURCE, f"There is no queue {topology.source.name!r}")
+            self._apart = False
             return
         lock = Lock(link, topology.lock.name) if topology.exclusive else None
         if lock:
@@ -148,7 +180,7 @@ class RabbitSubscription:
         await self._own(epoch, lock, kind, may_declare)
 
     async def _own(self, epoch: Epoch, lock: Lock | None, kind: Kind, may_declare: bool) -> None:
-        assignment, sound = None, False
+        assignment, sound, shared = None, False, not self._apart
         if lock:
             lock.channel.on_lost = epoch.lose
             epoch.spawn(lock.keep())
@@ -164,12 +196,14 @@ class RabbitSubscription:
                 began = time.monotonic()
                 ending = await asyncio.shield(epoch.ending)
                 sound = not ending.error or time.monotonic() >= began + _LONGEST_FAULT_PAUSE
-                if epoch.link.lost.done():
+                if shared and epoch.link.lost.done():
                     self._report(Reason.DISCONNECTED, epoch.link.lost.result())
                 await self._sink.revoke(ending.within)
         finally:
             longer = min(self._fault_pause * 2, _LONGEST_FAULT_PAUSE)
-            self._pause = self._fault_pause = _FIRST_PAUSE if sound or epoch.link.lost.done() else longer
+            afresh = sound or (shared and epoch.link.lost.done())
+            self._pause = self._fault_pause = _FIRST_PAUSE if afresh else longer
+            self._apart &= not sound
             self._assignment, self._may_declare, self._size = None, None, epoch.outsize
             self._closing = asyncio.create_task(_give_up(epoch, assignment, lock), eager_start=False)
             await asyncio.shield(self._closing)

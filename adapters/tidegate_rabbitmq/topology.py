@@ -83,6 +83,10 @@ class Topology:
         arguments = {"x-queue-type": "classic"} if lane_kind(kind) == "classic" else _KEEPS_ALL
         return Queue(self._name(f"lane-{index}"), arguments)
 
+    def has(self, queue: str) -> bool:
+        """Whether it is the source or one of its side queues."""
+        return queue in {self.source.name, self.parked.name} or queue.startswith(self._prefix)
+
     def _name(self, purpose: str) -> str:
         return checked(self._prefix + purpose)
 

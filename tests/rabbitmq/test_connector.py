@@ -1,4 +1,4 @@
-"""The pauses between reconnections."""
+"""The first connection, and the pauses between reconnections."""
 
 import asyncio
 import math
@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+from tests.rigs import Proxy
+from tidegate.errors import BrokerError
 from tidegate_rabbitmq import connector
 
 from .support import on_classic
@@ -49,3 +51,33 @@ async def test_a_connection_that_lasted_starts_the_pauses_afresh(rig, pauses, mo
         monkeypatch.setattr(connector, "_SHORT_LIFE", short_life)
         await cut(proxy, broker)
     assert pauses == [0.1, 0.2, 0.1]
+
+
+class Interrupting(Proxy):
+    """Lets the first connection open, and meets the second with a fault that lasts `seconds`."""
+
+    def __init__(self, url, fault, seconds):
+        super().__init__(url)
+        self._fault, self._seconds, self._count = getattr(self, fault), seconds, 0
+
+    async def _serve(self, *streams):
+        self._count += 1
+        if self._count == 2:
+            self._fault()
+            asyncio.get_running_loop().call_later(self._seconds, self.heal)
+        await super()._serve(*streams)
+
+
+@pytest.mark.parametrize("fault", ["black_hole", "refuse"])
+async def test_an_interruption_after_the_first_connection_is_waited_out(rig, fault):
+    async with Interrupting(rig.url, fault, 1.5) as proxy:
+        broker = rig.broker(f"{proxy.url}?stack_timeout=1")
+        await broker.connect(rig.group)
+        await broker.publish(await rig.source(), b"sent", None, [])
+
+
+async def test_an_interruption_that_goes_on_ends_the_start(rig, monkeypatch):
+    monkeypatch.setattr(connector, "_START_PATIENCE", 0.5, raising=False)
+    async with Interrupting(rig.url, "refuse", 60) as proxy, asyncio.timeout(10):
+        with pytest.raises(BrokerError, match=f"Cannot connect to RabbitMQ at .*{proxy.port}"):
+            await rig.broker(proxy.url).connect(rig.group)

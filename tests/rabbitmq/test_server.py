@@ -57,12 +57,6 @@ def server(tmp_path_factory):
         yield broker
 
 
-@pytest.fixture
-async def own(server):
-    async with open_rig("quorum", server.url) as rig:
-        yield rig
-
-
 async def test_tls_checks_the_certificate(server, own):
     with pytest.raises(BrokerError, match="certificate verify failed"):
         await own.broker(server.tls_url).connect(own.group)
@@ -89,6 +83,16 @@ async def test_a_refused_login_is_explained_without_the_password(server, caplog,
     with pytest.raises(BrokerError, match=text) as raised:
         await RabbitMQ("amqp://" + path.format(f"{HOST}:{server.port}")).connect("group")
     assert "hunter" not in str(raised.value) + caplog.text
+
+
+async def test_a_limit_that_refuses_the_second_connection_is_not_waited_for(server):
+    await asyncio.to_thread(server.ctl, "set_user_limits", "worker", '{"max-connections": 1}')
+    try:
+        async with asyncio.timeout(10):
+            with pytest.raises(BrokerError, match="connection limit"):
+                await RabbitMQ(f"amqp://worker:hunter2@{HOST}:{server.port}/billing").connect("group")
+    finally:
+        await asyncio.to_thread(server.ctl, "clear_user_limits", "worker", "all")
 
 
 async def test_a_user_who_may_not_declare_needs_only_the_listed_queues(server):

@@ -6,12 +6,11 @@ import time
 
 import pytest
 
-from tests.brokers import NativeRabbitMQ
-from tests.contract.support import Worker, numbered, successor
+from tests.contract.support import Worker, bodies, firsts, holding, numbered, successor
 from tests.rigs import eventually
-from tests.rigs.fixtures import open_rig
 from tidegate.broker import Source
 from tidegate.errors import BrokerError
+from tidegate.reasons import Reason
 from tidegate_rabbitmq import channel
 
 from .support import side
@@ -20,21 +19,13 @@ from .test_handover import either_order
 pytestmark = pytest.mark.rabbitmq
 
 
-@pytest.fixture(scope="module")
-def server():
-    with NativeRabbitMQ() as broker:
-        yield broker
-
-
-@pytest.fixture
-async def own(server):
-    async with open_rig("quorum", server.url) as rig:
-        yield rig
-
-
 def process(queue):
     """The name of a quorum queue's Erlang process."""
     return f"'%2F_{queue}'"
+
+
+async def erlang(server, expression):
+    return await asyncio.to_thread(server.ctl, "eval", f"{expression}.")
 
 
 async def stalling(server, queue):
@@ -68,7 +59,75 @@ async def test_a_quorum_queue_that_did_not_start_is_named_with_the_cause(server,
     assert f"quorum queue '{source}' in vhost '/': noproc" in caplog.text
 
 
-async def test_a_quorum_queue_that_does_not_answer_is_named(server, own, monkeypatch):
+@either_order
+@pytest.mark.parametrize("purpose", [None, "retry"], ids=["source", "side queue"])
+async def test_a_quorum_queue_that_did_not_start_stops_only_its_own_source(server, own, ordered, purpose):
+    sick, _ = await holding(own, numbered(3), ordered=ordered)
+    await sick.stop()
+    source = sick.source
+    damaged = side(own, source, purpose) if purpose else source
+    await erlang(server, f"ra:stop_server(quorum_queues, {{{process(damaged)}, node()}})")
+    healthy = await Worker.start(own, await own.source(), settle=True)
+    await healthy.owning()
+    sick = await own.subscribe(healthy.broker, Source(source, ordered))
+    try:
+        # The first failure shows which queue it is.
+        await healthy.until(lambda: len(healthy.assignments) > 1, "a second epoch")
+        await asyncio.sleep(2)
+        await own.produce(healthy.source, [b"healthy"])
+        await healthy.saw(b"healthy")
+        assert len(healthy.assignments) == 2
+        await sick.until(lambda: damaged in sick.troubles.get(Reason.UNREADABLE, ""), "a report")
+    finally:
+        await erlang(server, f"ra:restart_server(quorum_queues, {{{process(damaged)}, node()}})")
+    await own.produce(source, [b"3"])
+    await sick.until(lambda: b"3" in bodies(sick.held) and not sick.troubles, "the recovery")
+    assert not ordered or firsts(sick.bodies) == numbered(4)
+    assert len(healthy.assignments) == 2
+
+
+async def test_a_mended_queue_is_read_although_its_source_may_open_no_connection(server, own):
+    source = await own.source()
+    await own.produce(source, [b"waiting"])
+    await erlang(server, f"ra:stop_server(quorum_queues, {{{process(source)}, node()}})")
+    # The rig's, the worker's two, and the one for checking.
+    await asyncio.to_thread(server.ctl, "set_user_limits", "guest", '{"max-connections": 4}')
+    try:
+        worker = await Worker.start(own, source)
+        await worker.until(lambda: "limit" in worker.troubles.get(Reason.UNREADABLE, ""), "a report")
+        await erlang(server, f"ra:restart_server(quorum_queues, {{{process(source)}, node()}})")
+        await worker.saw(b"waiting")
+    finally:
+        await asyncio.to_thread(server.ctl, "clear_user_limits", "guest", "all")
+
+
+async def test_publishing_to_a_stalled_queue_holds_up_no_other(server, own):
+    stalled, broker = await own.source(), await own.connect()
+    # More queues than there are channels for them.
+    others = [await own.source(arguments={"x-queue-type": "classic"}) for _ in range(20)]
+
+    def publish(queue, body):
+        return asyncio.ensure_future(broker.publish(queue, body, None, []))
+
+    await erlang(server, f"sys:suspend({process(stalled)})")
+    try:
+        for _ in range(20):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(publish(stalled, b"given up"), 0.01)
+        waiting = [publish(stalled, body) for body in numbered(5)]
+        async with asyncio.timeout(10):
+            await asyncio.gather(*(publish(queue, body) for body in numbered(5) for queue in others))
+        assert not any(each.done() for each in waiting)
+    finally:
+        await erlang(server, f"sys:resume({process(stalled)})")
+    await asyncio.gather(*waiting)
+    for queue in stalled, others[0], others[-1]:
+        sink = await own.subscribe(broker, queue)
+        await sink.saw(b"4")
+        assert sink.bodies[-5:] == numbered(5)
+
+
+async def test_a_quorum_queue_that_does_not_answer_is_named_and_then_read_apart(server, own, monkeypatch):
     worker = await Worker.start(own, await own.source(), read_ahead=0)
     await worker.owning()
     ending = worker.assignment._epoch.ending
@@ -81,6 +140,8 @@ async def test_a_quorum_queue_that_does_not_answer_is_named(server, own, monkeyp
     finally:
         await asyncio.to_thread(server.ctl, "eval", f"sys:resume({process(worker.source)}).")
     assert f"a request for {worker.source!r} within 1 s" in str(ending.result().error)
+    await worker.until(lambda: len(worker.assignments) > 1, "a second epoch")
+    assert worker.assignments[1]._epoch.link is not worker.broker._connector.link
 
 
 async def test_a_queue_on_which_the_broker_fails_without_a_word_is_named(server, own, caplog):
