@@ -1,9 +1,11 @@
 """Where on its curve to run a dependency."""
 
 import math
+from collections.abc import Sequence
+from statistics import geometric_mean
 
 from tidegate.dependencies.baseline import NEAR, Baseline
-from tidegate.dependencies.curve import RUNG, Curve
+from tidegate.dependencies.curve import RUNG, Curve, Point
 from tidegate.dependencies.knee import Knee
 from tidegate.dependencies.window import Window
 
@@ -30,6 +32,10 @@ class Aim:
         self._curve = curve
         self._queue = TARGET
         self.knee: Knee | None = None
+        self.verdicts = 0
+        """How often the replicas have found or doubted thrashing. It is odd while they believe in it."""
+        self._joint = Curve()
+        """Of all the replicas' limits together."""
 
     @property
     def target(self) -> float:
@@ -41,8 +47,10 @@ class Aim:
 
     def doubt(self) -> None:
         """Goes back to a queue, to see whether the dependency still thrashes."""
+        self.verdicts += self.verdicts % 2
         self.reset()
         self._curve.forget(kept=0)
+        self._joint.forget(kept=0)
 
     def review(self, base: Baseline, unloaded: Window) -> None:
         """Takes in a probe. Rare, dear calls can pass for thrashing, and then for a lasting queue."""
@@ -58,15 +66,36 @@ class Aim:
 
     def revise(self, base: Baseline, usual: Window) -> int | None:
         """Returns the limit at the knee, if the dependency has just been found to thrash."""
-        limit = usual.limit
+        if best := self._fit(self._curve, usual.limit, base.over(usual)):
+            self.knee = Knee(usual)
+        return best
+
+    def weigh(self, points: Sequence[Point], over: float) -> None:
+        """Takes in a joint trial. The knee may have moved since the last one, but hardly the shape."""
+        self._joint.forget()
+        for point in points:
+            self._joint.add(point)
+        if self._fit(self._joint, round(geometric_mean(point.limit for point in points)), over):
+            self.verdicts |= 1
+
+    def agree(self, verdicts: Sequence[float], usual: Window) -> bool:
+        """Takes on the replicas' latest verdict. Returns whether that has just brought it to the knee."""
+        self.verdicts = int(max([self.verdicts, *verdicts]))
+        if self.knee and not self.verdicts % 2:
+            self.doubt()
+        if found := bool(self.verdicts % 2 and not self.knee):
+            self.knee = Knee(usual, len(verdicts) + 1)
+        return found
+
+    def _fit(self, curve: Curve, limit: int, over: float) -> int | None:
+        """Returns the knee if the curve shows thrashing, and otherwise adjusts the queue to its slope."""
         limits = sorted({max(round(limit * math.exp(RUNG * step)), 1) for step in _STEPS} | {limit + 1})
-        if (fit := self._curve.fit(limit, limits)) is None:
+        if (fit := curve.fit(limit, limits)) is None:
             return None
         best, top = max(limits, key=fit.goodputs.__getitem__), limits[-1]
         if fit.thrashes >= _LIKELY and best < top:
-            self.knee = Knee(usual)
             return best
-        if abs(base.over(usual) - self._queue) < NEAR:
+        if abs(over - self._queue) < NEAR:
             slope = (fit.goodputs[top] - fit.goodputs[limit]) / math.log(top / limit)
             self._queue = min(max(self._queue + _GAIN * (slope - _WORTH_A_QUEUE), TARGET), _HIGHEST)
         return None

@@ -59,6 +59,22 @@ _SHAPES = (
 )
 
 
+class Point(NamedTuple):
+    limit: int
+    goodput: float
+    error: float
+    turns: float
+    """How many calls' time it covers."""
+
+    @classmethod
+    def of(cls, window: Window) -> Point | None:
+        # The end of a burst leaves permits unused, and lost calls would pass for a cliff.
+        in_use = window.saturated and window.served > window.limit * _IN_USE
+        if not in_use or window.samples < 2 or window.loss > _LOSS:
+            return None
+        return cls(window.limit, window.goodput, window.goodput_error, window.seconds / max(window.span, 0.5))
+
+
 class Fit(NamedTuple):
     goodputs: dict[int, float]
     """What to expect at each limit, as a logarithm."""
@@ -77,23 +93,21 @@ class Curve:
         self._points.clear()
         self._odds_before = {shape: kept * one + (1 - kept) * shape.odds for shape, one in self._odds.items()}
 
-    def add(self, window: Window) -> None:
-        # The end of a burst leaves permits unused, and lost calls would pass for a cliff.
-        in_use = window.saturated and window.served > window.limit * _IN_USE
-        if not in_use or window.samples < 2 or window.loss > _LOSS:
+    def add(self, point: Point | None) -> None:
+        if point is None:
             return
-        rung, variance = _rung(window.limit), window.goodput_error**2 + _DRIFT**2
+        rung, variance = _rung(point.limit), point.error**2 + _DRIFT**2
         if near := self._points.get(rung) or self._points.get(rung - 1) or self._points.get(rung + 1):
             mean, weight = near
-            if abs(window.goodput - mean) > _MOVED + 2.5 * math.sqrt(variance + 1 / weight):
+            if abs(point.goodput - mean) > _MOVED + 2.5 * math.sqrt(variance + 1 / weight):
                 self.forget()
-        fading = _FADING ** min(window.seconds / max(window.span, 0.5), 3)
+        fading = _FADING ** min(point.turns, 3)
         self._points = {
             at: (mean, weight * fading) for at, (mean, weight) in self._points.items() if weight > 1
         }
         mean, weight = self._points.get(rung, (0, 0))
         weight += 1 / variance
-        self._points[rung] = mean + (window.goodput - mean) / variance / weight, weight
+        self._points[rung] = mean + (point.goodput - mean) / variance / weight, weight
 
     def fit(self, limit: int, limits: list[int]) -> Fit | None:
         """`limits` are near the present `limit`. It takes a millisecond or two, and revises the odds."""

@@ -55,8 +55,7 @@ class Drain:
             self._add(gauge.calls)
             if self._passed >= 2 or self._resumed:
                 return None
-        gauge.set(min(limit if running <= limit else limit + running, most))
-        return (yield from self._first_calls())
+        return (yield from self._first_calls(limit, running if running > limit else 0, most))
 
     def _add(self, calls: Calls) -> None:
         now, usual = self._gauge.now, self._jam.usual
@@ -83,11 +82,16 @@ class Drain:
         quick = self._second_quarter <= self._jam.usual.turnover / 2 + TICK and not self._timed_out
         return half_gone and quick
 
-    def _first_calls(self) -> Ticks[Window]:
+    def _first_calls(self, limit: int, old: int, most: int) -> Ticks[Window]:
+        """The `old` calls, which seem to hang, have permits besides `limit`. None is passed on."""
         gauge, drained = self._gauge, self._gauge.now - TICK
-        if self._timed_out:
-            # The very first calls may stand behind work whose callers have left.
-            yield from gauge.wait(self._patience, lambda: any(at >= drained for at in gauge.calls.starts))
+        gauge.set(min(limit + old, most))
+        # The very first calls may stand behind the old ones, or behind work whose callers have left.
+        deadline = gauge.now + (self._patience if self._timed_out or old else 0)
+        while gauge.now < deadline and not any(at >= drained for at in gauge.calls.starts):
+            yield
+            old = max(old - sum(at < drained for at in gauge.calls.starts + gauge.calls.timeouts), 0)
+            gauge.set(min(limit + old, most))
         gauge.unsettle(0)
         return (yield from gauge.watch(self._tells, self._patience))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator
 
 from tidegate.dependencies.calls import TICK, Calls
-from tidegate.dependencies.curve import Curve
+from tidegate.dependencies.curve import Curve, Point
 from tidegate.dependencies.window import TELLING, Shape, Window, thinned
 
 type Ticks[T] = Generator[None, None, T]
@@ -12,6 +12,8 @@ type Ticks[T] = Generator[None, None, T]
 
 _SMALL_CHANGE = 0.1
 """A change of less than this share moves latency by less than its noise, so nothing needs to settle."""
+_STILL_BUSY = 2.0
+"""Seconds after work last waited, besides a call's time."""
 
 
 class Gauge:
@@ -24,10 +26,17 @@ class Gauge:
         self.last: Window | None = None
         """The latest window to be completed."""
         self.calls = Calls()
+        self.saturated_at = -math.inf
         self._shape = Shape()
         self._tick_began = self._changed = self._settled = -math.inf
 
+    @property
+    def busy(self) -> bool:
+        return self.now - self.saturated_at < _STILL_BUSY + self.span
+
     def feed(self, calls: Calls, now: float) -> None:
+        if calls.saturated:
+            self.saturated_at = now
         self.calls, self._tick_began, self.now = calls, max(self.now, now - 10 * TICK), now
 
     def set(self, limit: int) -> None:
@@ -71,7 +80,7 @@ class Gauge:
         window = window or Window(self.limit, self.now, self._shape)
         self._shape.learn(window)
         self.last = window
-        self.curve.add(window)
+        self.curve.add(Point.of(window))
         self._note(window)
         return window
 

@@ -32,8 +32,9 @@ _SLID, _DIPPED = -0.12, -0.4
 
 
 class Knee:
-    def __init__(self, usual: Window) -> None:
-        self.target = _spare(usual)
+    def __init__(self, usual: Window, replicas: int = 1) -> None:
+        self._replicas = replicas
+        self.target = self._spare(usual)
         """Latency over the baseline, as a logarithm."""
         self._stride = self._dip = self._slid = self._age = 0.0
 
@@ -57,7 +58,7 @@ class Knee:
 
     def step(self, base: Baseline, window: Window, *, may_grow: bool) -> float:
         """How far to move the limit, as a logarithm."""
-        self.target = _spare(window)
+        self.target = self._spare(window)
         self._age += window.seconds / max(window.turnover, 1)
         room, stride, dipped = self.target - base.over(window), self._stride, self._dip
         step = _GAIN * room * min(window.seconds / window.turnover, 2)
@@ -71,6 +72,5 @@ class Knee:
         self._stride, self._dip = max(step, 0), _DIP * min(room + window.error, 0)
         return step + self._dip - dipped
 
-
-def _spare(window: Window) -> float:
-    return _SPARE * math.sqrt(window.uneven / window.limit)
+    def _spare(self, window: Window) -> float:
+        return _SPARE * math.sqrt(window.uneven / window.limit / self._replicas)

@@ -5,6 +5,7 @@ import math
 from tidegate.dependencies.baseline import Baseline
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.replicas import Replicas
+from tidegate.dependencies.rounds import PATIENCE
 from tidegate.dependencies.window import BRIEF, LONG, Window
 
 _IDLED = 0.25
@@ -19,8 +20,6 @@ _POOLED = 0.28
 """The largest standard error to aim at, however many replicas pool theirs. Each must still vote."""
 _PLENTY = 300
 """Calls after which a probe ends, however uneven they are."""
-_HEARTBEATS = 3.0
-"""Seconds to wait for other replicas: an answer takes two ticks, and one that is lost a heartbeat."""
 
 
 def probe(
@@ -34,8 +33,8 @@ def probe(
     windows, limit = [loaded], max(round(low), 1)
     while True:
         window = yield from _measure(gauge, replicas, limit)
-        replicas.finish(window, _vote(base, [*windows, window], replicas))
-        yield from gauge.wait(_HEARTBEATS + 2 * window.seconds, lambda: replicas.all_have("measured"))
+        replicas.report(window, _vote(base, [*windows, window], replicas))
+        yield from gauge.wait(PATIENCE + 2 * window.seconds, lambda: replicas.probes.all_have("measured"))
         replicas.pool(window)
         if telling := window.error <= _VAGUE or (limit > 1 and window.hopeless):
             windows.append(window)
@@ -49,7 +48,7 @@ def _vote(base: Baseline, windows: list[Window], replicas: Replicas) -> int:
     if window.limit == 1 or (window.error > _VAGUE and not window.hopeless):
         return 0
     # Replicas that start together grow until they hear of each other, so a first cut may lower nothing.
-    if replicas and replicas.joined == 1:
+    if replicas and replicas.probes.joined == 1:
         return 1
     return -1 if _is_unloaded(base, windows) else 1
 
@@ -84,9 +83,9 @@ def _fall(above: Window, below: Window) -> float:
 
 def _measure(gauge: Gauge, replicas: Replicas, limit: int) -> Ticks[Window]:
     gauge.set(limit)
-    replicas.join()
+    replicas.probes.join()
     if replicas:
-        yield from gauge.wait(_HEARTBEATS, lambda: replicas.all_have("cut"))
+        yield from gauge.wait(PATIENCE, lambda: replicas.probes.all_have("cut"))
         gauge.unsettle()
     # Calls that hang may hold every permit that is left.
     patience = 2 + 10 * gauge.span

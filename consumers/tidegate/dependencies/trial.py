@@ -7,7 +7,7 @@ from tidegate.dependencies.baseline import NO_QUEUE, Baseline
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.window import LONG, Window
 
-_EVERY = 5.0
+EVERY = 5.0
 _COST = 0.01
 """The share of goodput that trials may cost."""
 _LONGEST_REST = 6
@@ -37,7 +37,7 @@ class Trial:
         best = max(window.goodput for window in self._seen)
         lost = sum(window.seconds * (1 - math.exp(window.goodput - best)) for window in self._seen)
         return max(
-            _EVERY,
+            EVERY,
             sum(window.seconds for window in self._seen),
             min(lost / _COST, _LONGEST_REST * self._longest),
         )
