@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from datetime import timedelta
 from email.utils import parsedate_to_datetime
 
 from tidegate.selectors import as_time
@@ -19,11 +20,12 @@ class Park(Exception):
 
 
 class Defer(Exception):
-    """Run the message again later. No attempt is charged."""
+    """Run the message again later. No attempt is charged. A wait that has already passed counts as none."""
 
     def __init__(self, after: DurationLike = 1.0) -> None:
         super().__init__(after)
-        self.after = seconds(after)
+        number = after.total_seconds() if isinstance(after, timedelta) else after
+        self.after = 0.0 if isinstance(number, int | float) and number < 0 else seconds(after)
 
 
 class Overloaded(Exception):

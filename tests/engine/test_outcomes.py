@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import threading
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from tenacity import (
@@ -272,3 +272,19 @@ def test_a_date_in_retry_after_is_utc_in_any_zone(form, monkeypatch):
 @pytest.mark.parametrize("text", ["soon", f"Wed, 21 Oct {10**20} 07:28:00 GMT"])
 def test_junk_in_retry_after_is_ignored(text):
     assert Overloaded(text).retry_after is None
+
+
+@pytest.mark.parametrize("after", [-0.001, -5, timedelta(hours=-1)])
+async def test_a_deferral_to_a_time_that_has_passed_costs_no_attempt(app, after):
+    attempts = []
+
+    @app.handler("in")
+    async def handle(body: bytes, ctx: Context):
+        attempts.append(ctx.attempt)
+        if len(attempts) == 1:
+            raise Defer(after)
+
+    async with Harness(app) as harness:
+        await harness.send("in", b"")
+        await until(lambda: harness.handled, 0.5)
+    assert (attempts, [one.reason for one in harness.deferred]) == ([1, 1], ["requested"])

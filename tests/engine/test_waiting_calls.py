@@ -174,3 +174,28 @@ async def test_a_thread_that_waits_makes_no_call_once_its_message_is_given_back(
     flowing.set()
     await eventually(lambda: not bulkhead.in_flight, "the permits")
     assert (calls, swallowed, bulkhead.door.inside, harness.errors) == ([], [], 0, [])
+
+
+async def test_a_thread_whose_message_was_given_back_is_cancelled_once_at_a_free_permit():
+    app = App("memory://", group="test")
+    db, flowing, steps = app.dependency("db"), threading.Event(), []
+
+    @app.handler("a", uses=db)
+    def handle(body: bytes):
+        steps.append("began")
+        flowing.wait(30)
+        try:
+            with db.call():
+                steps.append("charged")
+        finally:
+            with db.call():
+                steps.append("cleaned up")
+
+    async with Harness(app, virtual=False) as harness:
+        fill(harness, "a", 1)
+        await eventually(lambda: steps, "the handler")
+        await harness.engine.intakes["a"].revoke(0)
+        flowing.set()
+        bulkhead = harness.engine.governor.bulkheads["db"]
+        await eventually(lambda: not harness.engine.workers.jobs(), "its end")
+        assert (steps, bulkhead.in_flight, bulkhead.door.inside) == (["began", "cleaned up"], 0, 0)

@@ -227,7 +227,7 @@ async def test_noise_on_the_channel_disturbs_no_worker(rig):
         (lambda app: app.resume("orders", tenant=""), "tenant: expected 1 to"),
         (lambda app: app.pause("orders", duration="soon"), "duration: expected a duration"),
         (lambda app: app.pause("orders", duration=0), "duration: expected more than zero"),
-        (lambda app: app.pause("orders", duration="99999999w"), "until: Input should be less"),
+        (lambda app: app.pause("orders", duration="99999999w"), "duration: expected at most 1,000 years"),
         (lambda app: app.limit("bd", rate=1), "no dependency 'bd'"),
         (lambda app: app.limit("db"), "needs a rate"),
         (lambda app: app.limit("db", rate="0/s"), "rate: expected a rate above zero"),

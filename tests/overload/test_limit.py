@@ -1,6 +1,5 @@
 """The limit alone, against dependencies that the simulator does not model."""
 
-import heapq
 import math
 from random import Random
 from unittest.mock import patch
@@ -11,46 +10,8 @@ from hypothesis import strategies as st
 
 from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.limit import INITIAL, AdaptiveLimit
-from tidegate.dependencies.replicas import Replicas
-from tidegate.dependencies.window import Shape, Window
 
-
-class Caller:
-    """Keeps up to `demand` calls running. `answer(in_flight)` gives a call's latency and its success."""
-
-    def __init__(self, maximum=1000):
-        self.adaptive = AdaptiveLimit(maximum)
-        self.now = 0.0
-        self.running = []
-
-    def run(self, seconds, answer, demand=math.inf):
-        limits = []
-        for _ in range(round(seconds / TICK)):
-            calls, until = Calls(saturated=demand > self.adaptive.limit), self.now + TICK
-            while True:
-                while len(self.running) < min(self.adaptive.limit, demand):
-                    latency, succeeds = answer(len(self.running) + 1)
-                    heapq.heappush(self.running, (self.now + latency, self.now, succeeds))
-                if self.running[0][0] > until:
-                    break
-                self.now, started, succeeded = heapq.heappop(self.running)
-                if succeeded:
-                    calls.starts.append(started)
-                    calls.latencies.append(self.now - started)
-                else:
-                    calls.failures += 1
-            self.now, calls.in_flight = until, len(self.running)
-            self.adaptive.update(calls, until)
-            limits.append(self.adaptive.limit)
-        return limits
-
-
-def pool(workers, seconds=0.1):
-    return lambda in_flight: (seconds * max(1, in_flight / workers), True)
-
-
-def median(values):
-    return sorted(values)[len(values) // 2]
+from .caller import Caller, median, pool, thrashing
 
 
 def test_a_few_very_fast_calls_do_not_collapse_the_limit():
@@ -124,12 +85,20 @@ def test_a_probe_that_hung_calls_starve_is_given_up():
 
 
 numbers = st.floats() | st.integers() | st.text(max_size=2) | st.none()
-peers = st.lists(
-    st.dictionaries(
-        st.sampled_from(["cut", "measured", "limit", "vote", "score", "error", "other"]), numbers
-    ),
-    max_size=3,
-)
+figures = [
+    "cut",
+    "measured",
+    "limit",
+    "vote",
+    "score",
+    "error",
+    "goodput",
+    "goodput_error",
+    "verdicts",
+    "place",
+]
+names = st.sampled_from([*figures, *(f"trial_{name}" for name in figures), "other"])
+peers = st.lists(st.dictionaries(names, numbers | st.integers(0, 3)), max_size=3)
 ticks = st.tuples(
     st.lists(st.floats(0, 100), max_size=30), st.integers(0, 20), st.integers(0, 60), st.booleans(), peers
 )
@@ -148,78 +117,6 @@ def test_the_limit_stays_in_range_whatever_it_sees_or_hears(maximum, steps):
         log.exception.assert_not_called()
         assert 1 <= adaptive.limit <= maximum
         assert all(map(math.isfinite, adaptive.share().values()))
-
-
-@pytest.mark.parametrize("share", [{"cut": 5, "measured": 0}, {"cut": 0, "measured": 0}, {"cut": 2**31}])
-def test_a_replica_that_never_answers_holds_nobody_down(share):
-    caller, limits = Caller(), []
-    for _ in range(200):
-        caller.adaptive.hear([share])
-        limits += caller.run(1, pool(20, 0.2))
-    assert 20 <= median(limits) <= 40
-
-
-@pytest.mark.parametrize(("theirs", "baseline"), [(0.19, 0.19), (2.0, 0.2)])
-def test_replicas_pool_their_baseline_unless_they_make_different_calls(theirs, baseline):
-    caller, random = Caller(), Random(0)
-    for _ in range(600):
-        rounds = {step: caller.adaptive.share().get(step, 0) for step in ("cut", "measured")}
-        rounds["measured"] = rounds["cut"]
-        queued, _ = pool(20, theirs)(caller.adaptive.limit)
-        caller.adaptive.hear([rounds | {"vote": 0, "score": math.log(queued), "error": 0.001}])
-        caller.run(TICK, lambda in_flight: pool(20, 0.2 * random.uniform(0.5, 1.55))(in_flight))
-    assert caller.adaptive.baseline == pytest.approx(baseline, abs=0.002 if theirs < 1 else 0.02)
-
-
-def among(caller, seconds, answer, **found):
-    """Runs beside three replicas that follow each of its rounds at once, and always find the same."""
-    limits = []
-    for _ in range(round(seconds / TICK)):
-        cut = caller.adaptive.share().get("cut", 0)
-        caller.adaptive.hear([{"cut": cut, "measured": cut, "vote": -1} | found] * 3)
-        limits += caller.run(TICK, answer)
-    return limits
-
-
-def test_a_replica_back_from_idling_does_not_probe_in_a_round_that_is_over():
-    caller, found = Caller(), {"score": math.log(0.2), "error": 0.02}
-    among(caller, 30, pool(20, 0.2), **found)
-    over = [{"cut": 50, "measured": 50, "vote": -1} | found]
-    caller.run(5, pool(20, 0.2), demand=1)
-    caller.adaptive.hear(over)
-    # The others keep a queue in front of it, whatever it does.
-    caller.run(3, lambda _: (0.28, True))
-    assert caller.adaptive.share()["measured"] >= 50
-    assert caller.adaptive.baseline == pytest.approx(0.2, abs=0.02)
-
-
-def test_a_replica_with_a_queue_of_its_own_is_not_outvoted():
-    caller, found = Caller(), {"score": math.log(0.2), "error": 0.02}
-    among(caller, 30, pool(20, 0.2), **found)
-    among(caller, 5, pool(4, 0.2), **found)
-    assert median(among(caller, 10, pool(4, 0.2), **found)) <= 7
-
-
-def test_a_round_with_few_calls_is_not_pooled_once_a_better_one_has_shown_a_difference():
-    replicas, pooled = Replicas(), []
-    for spread, count in [(0.05, 100), (0.15, 6)]:
-        replicas.join()
-        replicas.hear(
-            [{"cut": replicas.cut, "measured": replicas.cut, "score": math.log(0.2), "error": 0.05}]
-        )
-        window = Window(1, 0, Shape())
-        window.add(Calls([0] * count, [0.3 - spread, 0.3 + spread] * (count // 2)), 2)
-        replicas.pool(window)
-        pooled.append(window.pooled)
-    assert pooled == [None, None]
-
-
-def test_bursts_of_work_are_no_news_to_other_replicas():
-    adaptive, news = AdaptiveLimit(100), []
-    for tick in range(200):
-        adaptive.update(Calls(saturated=tick % 50 == 10), tick * TICK)
-        news.append(adaptive.news)
-    assert [tick for tick in range(1, 200) if news[tick] != news[tick - 1]] == [10]
 
 
 def test_a_jam_cuts_the_limit_before_the_calls_in_it_end():
@@ -267,10 +164,6 @@ def test_a_dependency_that_got_slower_gets_its_calls_back_within_ten_of_them():
     limits = caller.run(7, lambda in_flight: pool(20, random.uniform(0.2, 0.8))(in_flight))
     assert min(limits) <= 3
     assert median(limits[50:]) >= 15
-
-
-def thrashing(workers):
-    return lambda in_flight: (0.1 * max(1, in_flight / workers) ** 2, True)
 
 
 def test_a_dependency_that_thrashes_is_held_at_its_knee_until_that_moves():
@@ -357,10 +250,3 @@ def test_a_slow_spell_that_has_passed_is_not_waited_out():
     limits = caller.run(4, pool(1000))
     assert min(limits) <= 3
     assert max(limits[20:]) >= 50
-
-
-def test_a_replica_that_joins_ends_the_hold_at_the_knee():
-    caller = Caller()
-    caller.run(30, thrashing(40))
-    caller.adaptive.hear([{"cut": 0, "measured": 0}])
-    assert max(caller.run(10, pool(200))) >= 200

@@ -132,3 +132,14 @@ def test_replicas_that_start_together_do_not_bury_a_small_dependency():
 def test_scouts_do_not_keep_a_queue_alive():
     model = {"workers": 9, "service": 0.08, "thrash": 0.5, "timeout": 6}
     assert share(after_change(model, {"workers": 1}, 40)[20:]) >= 0.7
+
+
+@pytest.mark.parametrize("workers", [6, 40])
+def test_replicas_find_out_together_that_a_dependency_thrashes(workers):
+    model = {"workers": workers, "service": workers / 100, "spread": 0.1, "thrash": 1, "timeout": 30}
+    assert share(after_change(model, {}, 50, replicas=4)) >= 0.9
+
+
+def test_calls_that_outlast_a_jam_pass_no_permits_on():
+    model = {"workers": 46, "service": 0.29, "spread": 0.3, "thrash": 0.5, "timeout": 30}
+    assert share(after_change(model, {"workers": 5}, 60, replicas=4)[30:]) >= 0.7

@@ -158,10 +158,11 @@ class Call:
             self._away = now - began
             if not bulkhead.door.walk_in():
                 await bulkhead.wait_with_permit(rank, min(self._patience, self._time_left(now) / 4))
-                if not run.goes_on_after(clock.now() - now):
-                    bulkhead.door.leave()
-                    bulkhead.give_back()
-                    raise asyncio.CancelledError
+                run.waited(clock.now() - now)
+        if run is not None and run.cancels():
+            bulkhead.door.leave()
+            bulkhead.give_back()
+            raise asyncio.CancelledError
         self._started = clock.now()
         self._place = Place(bulkhead.door, self._started + (bulkhead.settings.timeout or math.inf))
 

@@ -64,8 +64,8 @@ class Knee:
         step = _GAIN * room * min(window.seconds / window.turnover, 2)
         if room > -_BURST * stride:
             step = min(max(stride * (_FASTER if room > self.target / 2 else _SLOWER), step), _LONGEST)
-        if not may_grow:
-            step = min(step, 0)
+        if step > 0 and not may_grow:
+            return 0
         self._slid = min(self._slid + step, 0)
         if step < 0 and stride > _LEAP:
             step = max(room, -stride)

@@ -18,6 +18,7 @@ from tidegate.units import DurationLike, seconds
 
 log = logging.getLogger("tidegate")
 
+_LONGEST = 1000 * 365.25 * 86400
 PREFIX = "order/"
 Kind = Literal["pause", "rate", "concurrency", "level"]
 _MOST = 10_000
@@ -119,6 +120,8 @@ def new_order(kind: Kind, duration: DurationLike | None, **fields: Any) -> dict[
     lasts = None if duration is None else read("duration", seconds, duration)
     if lasts == 0:
         raise ConfigError("duration: expected more than zero")
+    if lasts and lasts > _LONGEST:
+        raise ConfigError("duration: expected at most 1,000 years. Leave it out for an order with no end")
     try:
         order = Order(id=new_id(), kind=kind, issued=now, until=lasts and now + lasts, **fields)
     except ValidationError as error:

@@ -65,6 +65,9 @@ class Chooser:
         # Each handler's model may have its own alias for the field.
         spellings = [*(one.fitted(tenant, decoded=False) for one in handlers), tenant] if tenant else []
         self._spellings = [name_reader(each) for each in dict.fromkeys(spellings)]
+        self._read_decoded = None
+        if tenant and tenant.path and handlers[0].selects_decoded:
+            self._read_decoded = name_reader(handlers[0].fitted(tenant, decoded=True))
         self._tests = _tests(filters, now)
 
     def choose(self, parking: Parking) -> AsyncIterator[Parked]:
@@ -101,11 +104,10 @@ class Chooser:
         """Many are parked because their bodies are invalid, so the bare JSON serves if decoding fails."""
         handler, selection = self._handlers[0], self._handlers[0].tenant
         assert selection is not None
-        if selection.path and handler.selects_decoded:
+        if self._read_decoded:
             with suppress(Exception):
                 body: Any | Awaitable[Any] = handler.decode(message)
-                fitted = handler.fitted(selection, decoded=True)
-                return name_reader(fitted)(message, await body if inspect.isawaitable(body) else body)
+                return self._read_decoded(message, await body if inspect.isawaitable(body) else body)
         with suppress(Exception):
             body = any_json(message.body or b"") if selection.path else None
             names = (read(message, body) for read in self._spellings)

@@ -26,6 +26,7 @@ class Run:
         self._runner = runner
         self._job = job
         self._waited = 0.0
+        self._cancelled = False
 
     @property
     def deadline(self) -> float:
@@ -41,11 +42,16 @@ class Run:
         self.limit_thread(None)
         return self._runner.started
 
-    def goes_on_after(self, waited: float) -> bool:
-        self._waited += waited
+    def waited(self, seconds: float) -> None:
+        self._waited += seconds
         self.limit_thread(None)
-        # Nothing else can cancel a thread, whose message may have a new owner by now.
-        return not (self._runner.revoked and self._job.route.handler.threaded)
+
+    def cancels(self) -> bool:
+        """Nothing else can cancel a thread whose message was given back. As in a task, it happens once."""
+        if self._cancelled or not (self._runner.revoked and self._job.route.handler.threaded):
+            return False
+        self._cancelled = True
+        return True
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         runner = self._runner

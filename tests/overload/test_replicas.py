@@ -1,0 +1,115 @@
+"""The limit beside other replicas."""
+
+import math
+from random import Random
+
+import pytest
+
+from tidegate.dependencies.calls import TICK, Calls
+from tidegate.dependencies.limit import AdaptiveLimit
+from tidegate.dependencies.replicas import Replicas
+from tidegate.dependencies.window import Shape, Window
+
+from .caller import Caller, median, pool, thrashing
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        {"cut": 5, "measured": 0},
+        {"cut": 0, "measured": 0},
+        {"cut": 2**31},
+        {"cut": 0, "measured": 0, "trial_cut": 0, "trial_measured": 0},
+        {"cut": 0, "measured": 0, "trial_cut": 7, "trial_measured": 6},
+    ],
+)
+def test_a_replica_that_never_answers_holds_nobody_down(share):
+    caller, limits = Caller(), []
+    for _ in range(200):
+        caller.adaptive.hear([share])
+        limits += caller.run(1, pool(20, 0.2))
+    assert 20 <= median(limits) <= 40
+
+
+@pytest.mark.parametrize(("theirs", "baseline"), [(0.19, 0.19), (2.0, 0.2)])
+def test_replicas_pool_their_baseline_unless_they_make_different_calls(theirs, baseline):
+    caller, random = Caller(), Random(0)
+    for _ in range(600):
+        rounds = {step: caller.adaptive.share().get(step, 0) for step in ("cut", "measured")}
+        rounds["measured"] = rounds["cut"]
+        queued, _ = pool(20, theirs)(caller.adaptive.limit)
+        caller.adaptive.hear([rounds | {"vote": 0, "score": math.log(queued), "error": 0.001}])
+        caller.run(TICK, lambda in_flight: pool(20, 0.2 * random.uniform(0.5, 1.55))(in_flight))
+    assert caller.adaptive.baseline == pytest.approx(baseline, abs=0.002 if theirs < 1 else 0.02)
+
+
+def among(caller, seconds, answer, **found):
+    """Runs beside three replicas that follow each of its rounds at once, and always find the same."""
+    limits = []
+    for _ in range(round(seconds / TICK)):
+        cut = caller.adaptive.share().get("cut", 0)
+        caller.adaptive.hear([{"cut": cut, "measured": cut, "vote": -1} | found] * 3)
+        limits += caller.run(TICK, answer)
+    return limits
+
+
+def test_a_replica_back_from_idling_does_not_probe_in_a_round_that_is_over():
+    caller, found = Caller(), {"score": math.log(0.2), "error": 0.02}
+    among(caller, 30, pool(20, 0.2), **found)
+    over = [{"cut": 50, "measured": 50, "vote": -1} | found]
+    caller.run(5, pool(20, 0.2), demand=1)
+    caller.adaptive.hear(over)
+    # The others keep a queue in front of it, whatever it does.
+    caller.run(3, lambda _: (0.28, True))
+    assert caller.adaptive.share()["measured"] >= 50
+    assert caller.adaptive.baseline == pytest.approx(0.2, abs=0.02)
+
+
+def test_a_replica_with_a_queue_of_its_own_is_not_outvoted():
+    caller, found = Caller(), {"score": math.log(0.2), "error": 0.02}
+    among(caller, 30, pool(20, 0.2), **found)
+    among(caller, 5, pool(4, 0.2), **found)
+    assert median(among(caller, 10, pool(4, 0.2), **found)) <= 7
+
+
+def test_a_round_with_few_calls_is_not_pooled_once_a_better_one_has_shown_a_difference():
+    replicas, pooled = Replicas(), []
+    for spread, count in [(0.05, 100), (0.15, 6)]:
+        replicas.probes.join()
+        cut = replicas.probes.cut
+        replicas.hear([{"cut": cut, "measured": cut, "score": math.log(0.2), "error": 0.05}])
+        window = Window(1, 0, Shape())
+        window.add(Calls([0] * count, [0.3 - spread, 0.3 + spread] * (count // 2)), 2)
+        replicas.pool(window)
+        pooled.append(window.pooled)
+    assert pooled == [None, None]
+
+
+def test_bursts_of_work_are_no_news_to_other_replicas():
+    adaptive, news = AdaptiveLimit(100), []
+    for tick in range(200):
+        adaptive.update(Calls(saturated=tick % 50 == 10), tick * TICK)
+        news.append(adaptive.news)
+    assert [tick for tick in range(1, 200) if news[tick] != news[tick - 1]] == [10]
+
+
+def test_a_replica_that_joins_ends_the_hold_at_the_knee():
+    caller = Caller()
+    caller.run(30, thrashing(40))
+    caller.adaptive.hear([{"cut": 0, "measured": 0}])
+    assert max(caller.run(10, pool(200))) >= 200
+
+
+@pytest.mark.parametrize("limit", [1, 1.1, 1.4, 1.5, 2.75, 7])
+def test_replicas_round_so_that_their_sum_is_within_one_permit(limit):
+    fleet = [Replicas() for _ in range(8)]
+    for one in fleet:
+        one.hear([other.share() for other in fleet if other is not one])
+    assert abs(sum(one.whole(limit) for one in fleet) - 8 * limit) < 1
+
+
+def test_a_replica_follows_the_latest_verdict_on_thrashing():
+    caller, found = Caller(), {"score": math.log(0.1), "error": 0.02}
+    assert median(among(caller, 30, pool(40), verdicts=0, **found)[150:]) >= 52
+    assert median(among(caller, 30, pool(40), verdicts=1, **found)[150:]) <= 44
+    assert median(among(caller, 30, pool(40), verdicts=2, **found)[150:]) >= 52
