@@ -33,8 +33,11 @@ class Run(Protocol):
     def hand_over(self, bulkhead: Bulkhead) -> float | None:
         """Give up the permit that the scheduler took, if it is still held. Returns when the run began."""
 
-    def goes_on_after(self, waited: float) -> bool:
-        """Leave a first block's wait out of the run's time. False if it must not make the call after all."""
+    def waited(self, seconds: float) -> None:
+        """For its first call, which does not count toward the handler's timeout."""
+
+    def cancels(self) -> bool:
+        """Whether the block must end the handler instead of making its call."""
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         """Time the dependency's call from now on, or with `None` stop timing it."""
