@@ -43,8 +43,11 @@ class Admission:
     def hand_over(self, bulkhead: Bulkhead) -> None:
         """A request starts with no permit."""
 
-    def goes_on_after(self, waited: float) -> bool:
-        return True
+    def waited(self, seconds: float) -> None:
+        pass
+
+    def cancels(self) -> bool:
+        return False
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         pass
