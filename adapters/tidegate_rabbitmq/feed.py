@@ -100,6 +100,11 @@ class Feed:
         return self._used >= self.prefetch
 
     @property
+    def answered(self) -> bool:
+        """Whether the queue has taken a consumer of this feed."""
+        return bool(self._consumer)
+
+    @property
     def held(self) -> int:
         """How many the sink has, or gave up and are still being copied."""
         return len(self.unacked) - self.stock.pending - self.stock.shelved

@@ -30,6 +30,7 @@ class Intake:
         self.front: Feed | None = None
         self.strays: deque[RabbitMessage] = deque()
         """Shelved messages that were found in another lane's queue."""
+        self._saves_to_retry = kind == "quorum" and not ordered
         self._least_size = size
         self._costly: Feed | None = None
         self._costly_wanted = 0
@@ -131,7 +132,9 @@ class Intake:
             self.front is not None and len(self.front.unacked) - self.front.stock.shelved >= self.read_ahead
         )
         stopped = self.braked or behind_front or (self.progress is not None and not self.progress.unread)
-        self._aim(self.source, 0 if stopped else self.read_ahead, room)
+        # A damaged `retry` ends the connection, which charges a delivery to all that the source has sent.
+        unproven = self._saves_to_retry and not self.retry.answered
+        self._aim(self.source, 0 if stopped or unproven else self.read_ahead, room)
         self._aim(self.retry, -(-self.read_ahead // 2), room)
         if self._costly:
             self._aim(self._costly, self._costly_wanted and self._costly.held + self._costly_wanted, room)

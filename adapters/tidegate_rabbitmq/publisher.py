@@ -15,7 +15,7 @@ from tidegate_rabbitmq.copies import Outgoing
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.wire import Wire
 
-# So this many queues, less one, can be stalled without holding up another.
+# This many queues can await confirms at once before a stalled one may hold up another.
 _QUEUE_CHANNELS = 16
 
 

@@ -86,6 +86,22 @@ async def test_a_quorum_queue_that_did_not_start_stops_only_its_own_source(serve
     assert len(healthy.assignments) == 2
 
 
+async def test_a_retry_queue_that_did_not_start_costs_the_source_no_deliveries(server, own):
+    """Nothing could be saved from the delivery limit, since the copies go to that queue."""
+    worker = await Worker.start(own, await own.source())
+    await worker.owning()
+    await worker.stop()
+    await own.produce(worker.source, numbered(3))
+    retry = process(side(own, worker.source, "retry"))
+    await erlang(server, f"ra:stop_server(quorum_queues, {{{retry}, node()}})")
+    try:
+        worker = await successor(worker)
+        await worker.until(lambda: len(worker.assignments) > 3, "a few epochs")
+    finally:
+        await erlang(server, f"ra:restart_server(quorum_queues, {{{retry}, node()}})")
+    assert [(each.deliveries, each.history) for each in await worker.received(3)] == [(0, None)] * 3
+
+
 async def test_a_mended_queue_is_read_although_its_source_may_open_no_connection(server, own):
     source = await own.source()
     await own.produce(source, [b"waiting"])
