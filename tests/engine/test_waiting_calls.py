@@ -176,14 +176,18 @@ async def test_a_thread_that_waits_makes_no_call_once_its_message_is_given_back(
     assert (calls, swallowed, bulkhead.door.inside, harness.errors) == ([], [], 0, [])
 
 
-async def test_a_thread_whose_message_was_given_back_is_cancelled_once_at_a_free_permit():
-    app = App("memory://", group="test")
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("stop", [False, True])
+async def test_a_thread_whose_message_was_given_back_makes_no_call_but_to_clean_up(stop, wrapped):
+    app = App("memory://", group="test", grace=0.01)
     db, flowing, steps = app.dependency("db"), threading.Event(), []
 
     @app.handler("a", uses=db)
     def handle(body: bytes):
         steps.append("began")
         flowing.wait(30)
+        with suppress(asyncio.CancelledError), db.call():
+            steps.append("charged")
         try:
             with db.call():
                 steps.append("charged")
@@ -191,11 +195,27 @@ async def test_a_thread_whose_message_was_given_back_is_cancelled_once_at_a_free
             with db.call():
                 steps.append("cleaned up")
 
+    if wrapped:
+
+        @app.middleware
+        async def wrap(ctx, call_next):
+            await call_next()
+
+    async def release():
+        flowing.set()
+        await eventually(lambda: "cleaned up" in steps, "the clean-up")
+
+    @app.lifespan
+    async def resources():
+        yield
+        await release()
+
     async with Harness(app, virtual=False) as harness:
         fill(harness, "a", 1)
         await eventually(lambda: steps, "the handler")
-        await harness.engine.intakes["a"].revoke(0)
-        flowing.set()
         bulkhead = harness.engine.governor.bulkheads["db"]
-        await eventually(lambda: not harness.engine.workers.jobs(), "its end")
-        assert (steps, bulkhead.in_flight, bulkhead.door.inside) == (["began", "cleaned up"], 0, 0)
+        if not stop:
+            await harness.engine.intakes["a"].revoke(0)
+            await release()
+            await eventually(lambda: not bulkhead.in_flight and not bulkhead.door.inside, "the permits")
+    assert steps == ["began", "cleaned up"]

@@ -113,3 +113,12 @@ def test_a_replica_follows_the_latest_verdict_on_thrashing():
     assert median(among(caller, 30, pool(40), verdicts=0, **found)[150:]) >= 52
     assert median(among(caller, 30, pool(40), verdicts=1, **found)[150:]) <= 44
     assert median(among(caller, 30, pool(40), verdicts=2, **found)[150:]) >= 52
+
+
+def test_a_replica_that_loses_touch_for_a_moment_leaves_the_verdict_standing():
+    caller, found = Caller(), {"score": math.log(0.1), "error": 0.02}
+    among(caller, 20, pool(40), verdicts=1, **found)
+    caller.adaptive.hear([])
+    caller.run(1, pool(40))
+    assert median(among(caller, 20, pool(40), verdicts=1, **found)[100:]) <= 44
+    assert caller.adaptive.share()["verdicts"] == 1

@@ -37,6 +37,10 @@ class Admission:
             for one in self._bulkheads
         )
 
+    @property
+    def abandoned(self) -> bool:
+        return False
+
     def run(self) -> Self:
         return self
 
@@ -45,9 +49,6 @@ class Admission:
 
     def waited(self, seconds: float) -> None:
         pass
-
-    def cancels(self) -> bool:
-        return False
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         pass

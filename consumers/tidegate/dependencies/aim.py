@@ -15,7 +15,7 @@ _HIGHEST = math.log(1.65)
 """Leaves a fifth for noise under 2x."""
 _WORTH_A_QUEUE = 0.2
 """A slope of the curve: 3% more goodput from `TARGET` to `_HIGHEST`."""
-_LIKELY = 0.8
+_LIKELY = 0.9
 """The chance of thrashing at which the queue is given up. With no evidence it is 0.41."""
 _UNEVEN = 1.8
 """A `Window.tail` from which on the baseline may be off by more than a knee's whole queue."""
@@ -45,11 +45,15 @@ class Aim:
     def reset(self) -> None:
         self._queue, self.knee = TARGET, None
 
+    def regroup(self) -> None:
+        """Others have come, or gone. One replica's curve says nothing of their sum, nor the other way."""
+        self.reset()
+        self._curve.forget(kept=0)
+
     def doubt(self) -> None:
         """Goes back to a queue, to see whether the dependency still thrashes."""
         self.verdicts += self.verdicts % 2
-        self.reset()
-        self._curve.forget(kept=0)
+        self.regroup()
         self._joint.forget(kept=0)
 
     def review(self, base: Baseline, unloaded: Window) -> None:

@@ -35,7 +35,7 @@ _TRUST = 6
 
 class _Shape(NamedTuple):
     odds: float
-    """Before any calls. They lean to thrashing: to miss it costs a tenth, to imagine it a hundredth."""
+    """Before any calls. They lean to thrashing, which costs more to miss than to imagine."""
     width: float
     """Of the knee."""
     slope: float = 0

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import math
+import sys
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from types import EllipsisType, TracebackType
@@ -36,9 +37,6 @@ class Run(Protocol):
     def waited(self, seconds: float) -> None:
         """For its first call, which does not count toward the handler's timeout."""
 
-    def cancels(self) -> bool:
-        """Whether the block must end the handler instead of making its call."""
-
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         """Time the dependency's call from now on, or with `None` stop timing it."""
 
@@ -49,6 +47,10 @@ class Run(Protocol):
 
 class Runner(Protocol):
     def run(self) -> Run | None: ...
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether it is a thread whose message was given back, which nothing but a block can cancel."""
 
     @property
     def level(self) -> Level | None: ...
@@ -91,12 +93,15 @@ class Call:
     def __init__(
         self, dependency: Dependency, priority: Priority | None, wait: float | EllipsisType | None
     ) -> None:
+        self._runner = RUNNER.get()
+        self._cleans_up = isinstance(sys.exception(), asyncio.CancelledError)
+        if self._cancelled():
+            raise asyncio.CancelledError
         self._governor = dependency._governor()
         self._bulkhead = self._governor.bulkheads[dependency.name]
         self._priority = priority
         self._wait = (self._bulkhead.settings.timeout or _DEFAULT_WAIT) if wait is ... else wait
         self._patience = PATIENCE if wait is None or wait is ... else wait
-        self._runner = RUNNER.get()
         self._run: Run | None = None
         self._timeout: asyncio.Timeout | None = None
         self._started = self._away = 0.0
@@ -130,7 +135,7 @@ class Call:
         try:
             self._on_loop(begin)
         except concurrent.futures.CancelledError:
-            if self._run is None:
+            if self._run is None and not self._cancelled():
                 raise
             # That one is an `Exception`, and a handler that swallowed it would finish its message.
             raise asyncio.CancelledError from None
@@ -162,12 +167,15 @@ class Call:
             if not bulkhead.door.walk_in():
                 await bulkhead.wait_with_permit(rank, min(self._patience, self._time_left(now) / 4))
                 run.waited(clock.now() - now)
-        if run is not None and run.cancels():
+        if self._cancelled():
             bulkhead.door.leave()
             bulkhead.give_back()
             raise asyncio.CancelledError
         self._started = clock.now()
         self._place = Place(bulkhead.door, self._started + (bulkhead.settings.timeout or math.inf))
+
+    def _cancelled(self) -> bool:
+        return self._runner is not None and self._runner.abandoned and not self._cleans_up
 
     def _time_left(self, now: float) -> float:
         """Until the handler, or a block around this one, times out."""

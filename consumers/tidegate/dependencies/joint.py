@@ -17,6 +17,8 @@ from tidegate.dependencies.window import BRIEF, LONG, Window
 
 _STEP = 1.2
 """Either way. From a latency of 1.4x, that is a short queue and one well under 2x."""
+_APART = 1.1
+"""The least between the two sums of limits. A floor of one permit, or `max_concurrency`, can leave less."""
 _PRECISE = 0.03
 """A standard error of the replicas' goodput: a fifth of what mild thrashing costs between the two steps."""
 
@@ -62,7 +64,7 @@ class JointTrial:
             if up and up.over > TARGET / 2:
                 down = yield from self._step(usual / _STEP)
         rounds.finish()
-        return Steps(up, down) if up and down and up.point.limit > _STEP * down.point.limit else None
+        return Steps(up, down) if up and down and up.point.limit > _APART * down.point.limit else None
 
     def _step(self, limit: float) -> Ticks[Step | None]:
         gauge, rounds, replicas = self._gauge, self._rounds, self._replicas

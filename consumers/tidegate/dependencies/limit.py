@@ -64,7 +64,7 @@ class AdaptiveLimit:
         replicas, search, shared = self._replicas, self._search, bool(self._replicas)
         replicas.hear(peers)
         if shared != bool(replicas):
-            search.aim.doubt()  # A curve of one replica's limit, and one of their sum, do not mix.
+            search.aim.regroup()
         if replicas and self.baseline is None and not replicas.probes.joined:
             search.move_to(min(search.wanted, _INITIAL_SHARE))
             self._gauge.set(round(search.wanted))

@@ -26,7 +26,6 @@ class Run:
         self._runner = runner
         self._job = job
         self._waited = 0.0
-        self._cancelled = False
 
     @property
     def deadline(self) -> float:
@@ -45,13 +44,6 @@ class Run:
     def waited(self, seconds: float) -> None:
         self._waited += seconds
         self.limit_thread(None)
-
-    def cancels(self) -> bool:
-        """Nothing else can cancel a thread whose message was given back. As in a task, it happens once."""
-        if self._cancelled or not (self._runner.revoked and self._job.route.handler.threaded):
-            return False
-        self._cancelled = True
-        return True
 
     def limit_thread(self, bulkhead: Bulkhead | None) -> None:
         runner = self._runner
@@ -86,7 +78,7 @@ class Runner:
         self.spoiled = False
         self.in_thread = False
         self.task: asyncio.Task[None] | None = None
-        self._blamed = False
+        self._blamed = self._left_running = False
         self._pool = pool
         self._run: Run | None = None
 
@@ -94,6 +86,11 @@ class Runner:
     def level(self) -> Level | None:
         job = self.job
         return None if job is None else job.route.level
+
+    @property
+    def abandoned(self) -> bool:
+        # A stop forgets the job, though its thread goes on.
+        return self._left_running and (self.job is not None or self._pool.closed)
 
     def run(self) -> Run | None:
         if self._run is None and self.job is not None:
@@ -113,6 +110,7 @@ class Runner:
 
     def revoke(self) -> None:
         self.revoked = self.spoiled = True
+        self._left_running = self.in_thread
         if not self.in_thread:
             self._cancel()
 
