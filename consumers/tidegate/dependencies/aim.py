@@ -15,8 +15,11 @@ _HIGHEST = math.log(1.65)
 """Leaves a fifth for noise under 2x."""
 _WORTH_A_QUEUE = 0.2
 """A slope of the curve: 3% more goodput from `TARGET` to `_HIGHEST`."""
-_LIKELY = 0.9
-"""The chance of thrashing at which the queue is given up. With no evidence it is 0.41."""
+_LIKELY = 0.95
+"""The chance of thrashing at which the queue is given up. With no evidence it is 0.41.
+
+It is high because the curve is fitted every second, and beside outside traffic a false knee costs a tenth.
+"""
 _UNEVEN = 1.8
 """A `Window.tail` from which on the baseline may be off by more than a knee's whole queue."""
 _STEPS = range(-10, 5)
