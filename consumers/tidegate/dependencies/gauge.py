@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 
 from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.curve import Curve, Point
-from tidegate.dependencies.window import TELLING, Shape, Window, thinned
+from tidegate.dependencies.window import LONG, TELLING, Shape, Window, thinned
 
 type Ticks[T] = Generator[None, None, T]
 """Work that takes several ticks: each `yield` waits for the next."""
@@ -33,6 +33,11 @@ class Gauge:
     @property
     def busy(self) -> bool:
         return self.now - self.saturated_at < _STILL_BUSY + self.span
+
+    @property
+    def longest(self) -> float:
+        """Seconds that one step of a trial may be watched."""
+        return max(LONG, 3 * self.span)
 
     def feed(self, calls: Calls, now: float) -> None:
         if calls.saturated:

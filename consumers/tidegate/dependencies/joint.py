@@ -13,7 +13,7 @@ from tidegate.dependencies.curve import Point
 from tidegate.dependencies.gauge import Gauge, Ticks
 from tidegate.dependencies.replicas import Replicas, pooled
 from tidegate.dependencies.rounds import PATIENCE
-from tidegate.dependencies.window import BRIEF, LONG, Window
+from tidegate.dependencies.window import BRIEF, Window
 
 _STEP = 1.2
 """Either way. From a latency of 1.4x, that is a short queue and one well under 2x."""
@@ -51,7 +51,7 @@ class JointTrial:
         self._base = base
         self._replicas = replicas
         self._rounds = replicas.trials
-        self._longest = max(LONG, 3 * gauge.span)
+        self._longest = gauge.longest
 
     def run(self, usual: float, most: int) -> Ticks[Steps | None]:
         """Odd rounds go up, and even ones down. Returns nothing unless every replica measured both."""

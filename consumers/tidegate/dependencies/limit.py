@@ -22,14 +22,20 @@ _PULL = 0.1
 class AdaptiveLimit:
     def __init__(self, maximum: int) -> None:
         self.limit = min(INITIAL, maximum)
-        self.baseline: float | None = None
-        """Typical latency with no queue, in seconds."""
-        self.latency: float | None = None
-        """Recent mean latency, in seconds."""
         self._maximum = maximum
         self._gauge = Gauge(self.limit)
         self._replicas = Replicas()
         self._search = Search(self._gauge, self._replicas, maximum)
+
+    @property
+    def baseline(self) -> float | None:
+        """Typical latency with no queue, in seconds."""
+        return self._search.baseline
+
+    @property
+    def latency(self) -> float | None:
+        """Recent mean latency, in seconds."""
+        return self._gauge.latency
 
     def update(self, calls: Calls, now: float) -> None:
         self._gauge.feed(calls, now)
@@ -38,11 +44,7 @@ class AdaptiveLimit:
         except Exception:
             log.exception("The search for a concurrency limit failed, and begins again")
             self._search.restart()
-        self.limit, self.latency, self.baseline = (
-            self._gauge.limit,
-            self._gauge.latency,
-            self._search.baseline,
-        )
+        self.limit = self._gauge.limit
 
     def share(self) -> Report:
         """What other replicas need to know. One that leaves its limit unused takes no part."""

@@ -5,7 +5,7 @@ import math
 from tidegate.dependencies.aim import TARGET
 from tidegate.dependencies.baseline import NO_QUEUE, Baseline
 from tidegate.dependencies.gauge import Gauge, Ticks
-from tidegate.dependencies.window import LONG, Window
+from tidegate.dependencies.window import Window
 
 EVERY = 5.0
 _COST = 0.01
@@ -28,7 +28,7 @@ class Trial:
         self._base = base
         self._usual = usual
         self._maximum = maximum
-        self._longest = max(LONG, 3 * gauge.span)
+        self._longest = gauge.longest
         self._seen: list[Window] = []
 
     @property
