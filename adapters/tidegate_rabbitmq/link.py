@@ -122,7 +122,7 @@ class Link:
             return self._to_queues.choose(key).send(key, messages)
         publisher = self._publishers.get((exchange, own))
         if publisher is None or publisher.channel.error:
-            publisher = self._publishers[exchange, own] = Publisher(self._publishing, exchange)
+            publisher = self._publishers[exchange, own] = Publisher(self._publishing, exchange, paced=not own)
         return publisher.send(key, messages)
 
     async def depth(self, queue: str) -> Depth | None:

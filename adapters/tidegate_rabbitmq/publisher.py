@@ -1,8 +1,9 @@
 """Mandatory, confirmed and pipelined publishing to one exchange."""
 
 import asyncio
+import math
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,10 @@ from tidegate_rabbitmq.wire import Wire
 
 # This many queues can await confirms at once before a stalled one may hold up another.
 _QUEUE_CHANNELS = 16
+# RabbitMQ stops reading a whole connection once one channel is 400 messages behind. A channel reports its
+# progress in steps of 200, and not at all while a quorum queue owes it 32 confirms. So only 200 are sure to
+# fit, counted from when it was last seen to have caught up.
+_SURE_CREDIT, _CAUGHT_UP = 200, 16
 
 
 class Unroutable(BrokerError):
@@ -36,9 +41,12 @@ class _Batch:
 
 
 class Publisher:
-    """Has a channel of its own, since one refused message closes it and fails all that are in flight."""
+    """Has a channel of its own, since one refused message closes it and fails all that are in flight.
 
-    def __init__(self, wire: Wire, exchange: str) -> None:
+    One that is `paced` keeps back what would let a stalled queue stop the connection's other channels.
+    """
+
+    def __init__(self, wire: Wire, exchange: str, *, paced: bool) -> None:
         self.busy: dict[bytes, _Batch] = {}
         """The last batch of each routing key that awaits a confirm, even if its caller has given up."""
         self.moved_at = 0.0
@@ -47,7 +55,10 @@ class Publisher:
         self._prefix = bytes([len(exchange.encode())]) + exchange.encode()
         self._serial = 0
         self._pending: OrderedDict[int, _Batch] = OrderedDict()
-        self._early: list[tuple[bytes, Sequence[Outgoing]]] | None = []
+        self._unsent: deque[tuple[_Batch, Sequence[Outgoing]]] = deque()
+        self._credit = _SURE_CREDIT if paced else math.inf
+        self._last_allowed: float = 0
+        """The serial number at which sending stops."""
         self.channel = Channel(wire)
         self.channel.on_lost = self._fail
         self.channel.receive(self._on_returns)
@@ -60,14 +71,21 @@ class Publisher:
         if not self.busy:
             self.moved_at = time.monotonic()
         self.busy[routing_key] = batch
-        for _ in messages:
-            self._serial += 1
-            self._pending[self._serial] = batch
-        if self._early is None:
-            self.channel.wire.publish(self.channel.number, route, messages)
-        else:
-            self._early.append((route, messages))
+        self._unsent.append((batch, messages))
+        self._write()
         return batch.done
+
+    def _write(self) -> None:
+        while self._unsent and self._serial < self._last_allowed:
+            batch, messages = self._unsent.popleft()
+            for _ in messages:
+                self._serial += 1
+                self._pending[self._serial] = batch
+            self.channel.wire.publish(self.channel.number, batch.route, messages)
+
+    def _renew_credit(self) -> None:
+        self._last_allowed = self._serial - len(self._pending) + self._credit
+        self._write()
 
     async def _open(self) -> None:
         try:
@@ -75,9 +93,7 @@ class Publisher:
         except BrokerError:
             return
         self.channel.pika.confirm_delivery(self._on_confirm)
-        early, self._early = self._early or [], None
-        for route, messages in early:
-            self.channel.wire.publish(self.channel.number, route, messages)
+        self._renew_credit()
 
     def _on_confirm(self, frame: Any) -> None:
         method, pending = frame.method, self._pending
@@ -97,6 +113,8 @@ class Publisher:
                 batch.fail(BrokerError(f"RabbitMQ rejected a message for {self._target(batch.route)}"))
             elif not batch.unconfirmed and not batch.done.done():
                 batch.done.set_result(None)
+        if len(pending) < _CAUGHT_UP:
+            self._renew_credit()
 
     def _on_returns(self, returned: list[RabbitMessage]) -> None:
         # A return comes before its confirm but has no serial number, so all that share its route fail.
@@ -104,7 +122,8 @@ class Publisher:
         for serial, batch in list(self._pending.items()):
             if batch.route in routes:
                 del self._pending[serial]
-                self.busy.pop(batch.key, None)
+                if self.busy.get(batch.key) is batch:
+                    del self.busy[batch.key]
                 problem = "routes the message to no queue" if self._exchange else "does not exist"
                 batch.fail(Unroutable(f"On RabbitMQ, {self._target(batch.route)} {problem}"))
 
@@ -115,6 +134,8 @@ class Publisher:
             error = BrokerError(f"The RabbitMQ user may not publish this to the exchange {exchange!r}")
         while self._pending:
             self._pending.popitem()[1].fail(error)
+        while self._unsent:
+            self._unsent.popleft()[0].fail(error)
 
     def _target(self, route: bytes) -> str:
         return f"the exchange {self._exchange!r}" if self._exchange else f"the queue {route[2:].decode()!r}"
@@ -141,5 +162,5 @@ class QueuePublishers:
             if not (idle or each.busy):
                 idle = each
         if idle is None and len(pool) < self._most:
-            pool.append(idle := Publisher(self._wire, ""))
+            pool.append(idle := Publisher(self._wire, "", paced=True))
         return idle or max(pool, key=lambda each: each.moved_at)
