@@ -35,8 +35,6 @@ _SIZE_MEMORY = 64
 _SAFE_COMMANDS = 16
 # How long a stop waits for a slow queue to fill a window. It leaves time to record what is held.
 _BACKLOG_FILL_TIME = 2.5
-# Many disk writes' time, for acks that nothing can prove to be applied.
-_SETTLING_TIME = 0.25
 
 _Mode = Literal["idle", "pulling", "steady", "changing"]
 """What moves the window: nothing, a `pull`, or `aim`, which finds it right or is changing it."""
@@ -91,7 +89,6 @@ class Feed:
         self._ages: deque[tuple[int, float]] = deque()
         self._commands = 0
         """What the acks since the last consume or cancel make for the queue."""
-        self._acked_at = 0.0
         self._gaps_since = math.inf
         channel.receive(self._on_messages)
 
@@ -186,11 +183,14 @@ class Feed:
 
     async def close(self) -> None:
         """Give back what is not acked."""
+        if self.prefetch and await self._runs_dry():
+            # To cancel this consumer, or to share with a second, could reorder what arrives just then. So
+            # the one that is opened for its reply outranks it, and never fills.
+            self.channel.receive(ignore)
+            await self.channel.consume(self.queue, MAX_PREFETCH, arguments={"x-priority": 1})
+        elif self.prefetch and self.full:
+            await self._cancel()
         await self.channel.call(self.channel.pika.basic_qos)
-        # An ordered queue that has run dry still has its consumer. To cancel that, or to open a second one
-        # beside it, could reorder what arrives just then.
-        if self._acks_in_doubt() and time.monotonic() < self._acked_at + _SETTLING_TIME:
-            await asyncio.sleep(_SETTLING_TIME)
         self.abandon()
         await self.channel.closed()
 
@@ -289,19 +289,24 @@ class Feed:
         self.prefetch = 0
 
     async def _stop_arrivals(self) -> None:
-        if await self._fill(_FILL_TIME * 2) or await self._fill_from_backlog() or not self._ordered:
+        await self._fill(_FILL_TIME * 2)
+        await self._runs_dry()
+        if self.full or not self._ordered:
             await self._cancel()
 
-    async def _fill_from_backlog(self) -> bool:
-        """A window stays open also while a slow queue has yet to apply the acks that opened it."""
+    async def _runs_dry(self) -> bool:
+        """With acks in doubt, wait until the window fills or the queue says that it is empty.
+
+        A window stays open also while a slow queue has yet to apply the acks that opened it.
+        """
         channel, deadline = self.channel, time.monotonic() + _BACKLOG_FILL_TIME
         while self._acks_in_doubt() and not self.full and time.monotonic() < deadline:
             reply = await channel.call(channel.pika.queue_declare, queue=self.queue, passive=True)
             # A queue that is too slow to count leaves out this consumer too.
             if reply.consumer_count and not reply.message_count:
-                break
+                return True
             await self._fill(_FILL_TIME)
-        return self.full
+        return False
 
     def _acks_in_doubt(self) -> bool:
         return self._quorum and self._commands > _SAFE_COMMANDS
@@ -375,4 +380,3 @@ class Feed:
         self.channel.ack(tags[contiguous - 1] if contiguous else 0, tags[contiguous:])
         # An ack of many makes a command for each consumer that they came through.
         self._commands += len(tags) - contiguous + (len(self._starts) if contiguous else 0)
-        self._acked_at = now

@@ -131,6 +131,24 @@ async def test_scattered_acks_survive_an_immediate_close(rig):
     assert bodies(await (await successor(worker)).drain()) == [b"0"]
 
 
+@on_quorum
+async def test_what_arrives_while_a_stop_proves_its_acks_keeps_its_order(rig):
+    sent = numbered(300)
+    worker, held = await holding(rig, sent[:100], ordered=True)
+    channel = worker.assignment.intake.source.channel
+    consume = channel.consume
+
+    async def consume_and_produce(*arguments, **options):
+        tag = await consume(*arguments, **options)
+        await rig.produce(worker.source, sent[100:])
+        return tag
+
+    channel.consume = consume_and_produce
+    worker.settle(*held[1:])
+    await worker.stop()
+    assert bodies(await (await successor(worker, ordered=True)).drain()) == [sent[0], *sent[100:]]
+
+
 @on_classic
 async def test_the_lease_stays_fresh_when_paused_and_ends_before_another_owner_starts(rig):
     source, proxy, now = Source(await rig.source(), ordered=True), await rig.proxy(), running_clock().now

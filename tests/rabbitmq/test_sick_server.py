@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.contract.support import Worker, bodies, firsts, holding, numbered, successor
+from tests.contract.support import Worker, bodies, firsts, holding, numbered, quiet, successor
 from tests.rigs import eventually
 from tidegate.broker import Source
 from tidegate.errors import BrokerError
@@ -28,13 +28,13 @@ async def erlang(server, expression):
     return await asyncio.to_thread(server.ctl, "eval", f"{expression}.")
 
 
-async def stalling(server, queue):
-    """Returns a function after which the queue applies nothing for a second, as when its disk is slow.
+async def stalling(server, queue, seconds=1):
+    """Returns a function after which the queue applies nothing for some `seconds`, as when its disk is slow.
 
     The broker watches for a file, since `rabbitmqctl` can take longer to start than a stop may last.
     """
     name, cue = process(queue), server.folder / f"stall-{queue}"
-    stall = f'sys:suspend({name}), file:delete("{cue}"), timer:sleep(1000), sys:resume({name})'
+    stall = f'sys:suspend({name}), file:delete("{cue}"), timer:sleep({seconds * 1000}), sys:resume({name})'
     watch = f'case filelib:is_file("{cue}") of true -> {stall}; false -> timer:sleep(5), Watch() end'
     await asyncio.to_thread(server.ctl, "eval", f"spawn(fun Watch() -> {watch} end).")
 
@@ -143,6 +143,27 @@ async def test_publishing_to_a_stalled_queue_holds_up_no_other(server, own):
         assert sink.bodies[-5:] == numbered(5)
 
 
+@pytest.mark.parametrize(
+    ("through", "in_use"), [("", False), ("exchange:", True)], ids=["unused queue", "busy exchange"]
+)
+async def test_a_flood_for_a_stalled_queue_leaves_the_connection_to_others(server, own, through, in_use):
+    stalled, other, broker = await own.source(), await own.source(), await own.connect()
+    stall, sent = await stalling(server, stalled, seconds=4), numbered(3000)
+    await broker.publish(other, b"before", None, [])
+    if not in_use:
+        stall()
+    flood = [asyncio.ensure_future(broker.publish(through + stalled, body, None, [])) for body in sent]
+    if in_use:
+        await flood[500]
+        stall()
+    await quiet()
+
+    await asyncio.wait_for(broker.publish(other, b"meanwhile", None, []), 2)
+    assert not flood[-1].done()
+    await asyncio.gather(*flood)
+    assert bodies(await (await Worker.start(own, Source(stalled, ordered=True))).drain()) == sent
+
+
 async def test_a_quorum_queue_that_does_not_answer_is_named_and_then_read_apart(server, own, monkeypatch):
     worker = await Worker.start(own, await own.source(), read_ahead=0)
     await worker.owning()
@@ -218,3 +239,12 @@ async def test_a_stop_outwaits_earlier_acks_that_a_stalled_queue_has_not_applied
     again = await (await successor(worker, ordered=ordered)).drain()
     assert (list if ordered else sorted)(int(each.body) for each in again) == [0, *range(200, 600)]
     assert {each.history for each in again} == {None}
+
+
+async def test_a_stop_outwaits_the_acks_of_an_ordered_queue_that_has_run_dry(server, own):
+    worker, held = await holding(own, numbered(200), ordered=True)
+    (await stalling(server, worker.source))()
+    worker.settle(*held[1:])
+    await worker.stop()
+
+    assert bodies(await (await successor(worker, ordered=True)).drain()) == [b"0"]
