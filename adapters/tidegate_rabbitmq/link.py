@@ -122,6 +122,7 @@ class Link:
             return self._to_queues.choose(key).send(key, messages)
         publisher = self._publishers.get((exchange, own))
         if publisher is None or publisher.channel.error:
+            self._close_idle_publishers()
             publisher = self._publishers[exchange, own] = Publisher(self._publishing, exchange, paced=not own)
         return publisher.send(key, messages)
 
@@ -173,6 +174,13 @@ class Link:
     async def delete(self, queue: str) -> None:
         async with self._borrowed() as channel:
             await channel.call(channel.pika.queue_delete, queue=queue)
+
+    def _close_idle_publishers(self) -> None:
+        """When they are many, since a program may publish to more exchanges than there are channels."""
+        if len(self._publishers) >= self._publishing.params.channel_max // 2:
+            for key, publisher in list(self._publishers.items()):
+                if publisher.idle:
+                    self._publishers.pop(key).channel.close()
 
     @contextlib.asynccontextmanager
     async def _borrowed(self) -> AsyncIterator[Channel]:

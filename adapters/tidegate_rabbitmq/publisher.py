@@ -64,6 +64,10 @@ class Publisher:
         self.channel.receive(self._on_returns)
         self._opening = asyncio.create_task(self._open(), eager_start=False)
 
+    @property
+    def idle(self) -> bool:
+        return not (self._pending or self._unsent)
+
     def send(self, routing_key: bytes, messages: Sequence[Outgoing]) -> asyncio.Future[None]:
         """Done when all are confirmed and none was returned. One that fails may still have been stored."""
         route = self._prefix + bytes([len(routing_key)]) + routing_key

@@ -15,7 +15,7 @@ from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_rabbitmq.properties import encode_entries, persistent
 
-from .support import on_both, on_classic, on_quorum, send_raw, side
+from .support import on_both, on_classic, on_quorum, send_raw, side, worker_at
 
 
 def whole(message):
@@ -170,3 +170,18 @@ async def test_a_side_queue_that_would_lose_messages_is_refused(rig):
     with pytest.raises(BrokerError, match=f"{name}' must be a durable queue with the arguments"):
         await rig.subscribe(broker, source)
     assert [each.name for each in await broker.inspect(Source(source)) if each.status == "unsafe"] == [name]
+
+
+@on_classic
+async def test_publishing_to_more_exchanges_than_there_are_channels(rig):
+    source = await rig.source()
+    worker = await worker_at(rig, rig.url, source, channel_max=32)
+    exchanges = [rig.name("exchange") for _ in range(40)]
+    async with rig.connection.channel() as channel:
+        queue = await channel.get_queue(source)
+        for name in exchanges:
+            await queue.bind(await channel.declare_exchange(name, "fanout", auto_delete=True))
+
+    for name in exchanges * 2:
+        await worker.broker.publish(f"exchange:{name}", name.encode(), None, [])
+    assert bodies(await worker.received(80)) == [name.encode() for name in exchanges * 2]
