@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tidegate.broker import Sink, Source
 from tidegate.errors import BrokerError
@@ -29,6 +30,12 @@ _LONGEST_FAULT_PAUSE = 30.0
 _CLOSE_TIMEOUT = 8
 
 
+class _Outcome(NamedTuple):
+    cleared: bool
+    """Whether it removes any suspicion of damage: the source was read soundly, or is gone."""
+    error: BaseException | None = None
+
+
 class RabbitSubscription:
     def __init__(
         self,
@@ -45,8 +52,6 @@ class RabbitSubscription:
         self._size = 0.0
         self._pause = self._fault_pause = _FIRST_PAUSE
         self._trouble: Reason | None = None
-        self._apart = False
-        """Whether it reads through a link of its own, because one of its queues seems damaged."""
         self._may_declare: bool | None = None
         """Known while the side queues are known to be there."""
         self._task: asyncio.Task[None] | None = None
@@ -91,51 +96,55 @@ class RabbitSubscription:
         self._on_close(self)
 
     async def _run(self) -> None:
+        apart = False
         while True:
-            link = self._connector.link
-            if link.lost.done():
-                self._report(Reason.DISCONNECTED, link.lost.result())
-                link, self._pause = await self._connector.ready(), _FIRST_PAUSE
+            shared = self._connector.link
+            if shared.lost.done():
+                self._report(Reason.DISCONNECTED, shared.lost.result())
+                shared, self._pause = await self._connector.ready(), _FIRST_PAUSE
                 self._report(None)
-            try:
-                await (self._attempt_apart() if self._apart else self._attempt(link))
-            except BrokerError as error:
-                self._may_declare = None
-                if not link.lost.done():
-                    self._report(Reason.UNREADABLE, str(error))
-                    # The broker ends the connection when it gives up too, and may name no queue.
-                    self._apart |= isinstance(error, Unanswered)
-            except Exception as error:
-                log.exception("Reading %r failed", self._source.name)
-                self._report(Reason.UNREADABLE, f"Unexpected {type(error).__name__}")
-            await asyncio.wait([link.lost], timeout=self._pause)
+            damaged = await self._take_turn(shared, apart=apart)
+            await asyncio.wait([shared.lost], timeout=self._pause)
             self._pause = min(self._pause * 2, _LONGEST_PAUSE)
-            self._apart |= self._suspected(link)
+            apart = damaged or self._suspected(shared)
+
+    async def _take_turn(self, shared: Link, *, apart: bool) -> bool:
+        """Make one attempt and report its failure. Returns whether one of the queues seems damaged.
+
+        RabbitMQ ends the connection that uses such a queue, and with it every source on that link. So the
+        source is then read `apart`, through a link of its own.
+        """
+        link, cleared, unanswered = shared, False, False
+        try:
+            if apart:
+                link = await Link(shared.options).open(self._connector.group)
+            cleared, failure = await self._attempt(link, shared=not apart)
+            if failure:
+                raise failure
+        except BrokerError as error:
+            self._may_declare = None
+            if not shared.lost.done():
+                self._report(Reason.UNREADABLE, link.lost.result() if link.lost.done() else str(error))
+                # The broker ends the connection when it gives up too, and may name no queue.
+                unanswered = isinstance(error, Unanswered) and not link.lost.done()
+        except Exception as error:
+            log.exception("Reading %r failed", self._source.name)
+            self._report(Reason.UNREADABLE, f"Unexpected {type(error).__name__}")
+        finally:
+            if link is not shared:
+                await self._close_own(link)
+        # Without a link of its own it goes back: a limit on connections must not keep it from a mended queue.
+        return (link is not shared and not cleared) or unanswered or self._suspected(link)
 
     def _suspected(self, link: Link) -> bool:
         return any(map(self._topology.has, link.suspects))
 
-    async def _attempt_apart(self) -> None:
-        """RabbitMQ ends the connection that uses a damaged queue, and with it every source on that link."""
+    async def _close_own(self, link: Link) -> None:
         try:
-            link = await Link(self._connector.link.options).open(self._connector.group)
-        except BrokerError:
-            # A limit on connections must not keep it from a queue that has been mended.
-            self._apart = False
-            raise
-        try:
-            await self._attempt(link)
-        except BrokerError:
-            if not link.lost.done():
-                raise
-            raise BrokerError(link.lost.result()) from None
+            if self._closing:
+                await asyncio.wait([self._closing])
         finally:
-            self._apart |= self._suspected(link)
-            try:
-                if self._closing:
-                    await asyncio.wait([self._closing])
-            finally:
-                await link.close()
+            await link.close()
 
     async def _find_source(self, link: Link) -> bool:
         """Whether it exists, after creating it if that was asked for."""
@@ -151,20 +160,19 @@ class RabbitSubscription:
             await ensure(link, *fleet_queues(self._connector.group))
         return self._may_declare
 
-    async def _attempt(self, link: Link) -> None:
+    async def _attempt(self, link: Link, *, shared: bool) -> _Outcome:
         topology = self._topology
         may_declare = await self._prepare(link)
         if not await self._find_source(link):
             self._report(Reason.MISSING_SOURCE, f"There is no queue {topology.source.name!r}")
-            self._apart = False
-            return
+            return _Outcome(cleared=True)
         lock = Lock(link, topology.lock.name) if topology.exclusive else None
         if lock:
             if self._trouble != Reason.UNREADABLE:
                 self._report(None)
             if not await lock.acquire():
                 self._report(None)
-                return
+                return _Outcome(cleared=False)
         try:
             kind = await kind_of(link, topology.source.name)
             if kind == "stream" and not self._source.replay:
@@ -177,10 +185,12 @@ class RabbitSubscription:
             if lock:
                 lock.channel.close()
             raise
-        await self._own(epoch, lock, kind, may_declare)
+        return await self._own(epoch, lock, kind, may_declare, shared=shared)
 
-    async def _own(self, epoch: Epoch, lock: Lock | None, kind: Kind, may_declare: bool) -> None:
-        assignment, sound, shared = None, False, not self._apart
+    async def _own(
+        self, epoch: Epoch, lock: Lock | None, kind: Kind, may_declare: bool, *, shared: bool
+    ) -> _Outcome:
+        assignment, sound = None, False
         if lock:
             lock.channel.on_lost = epoch.lose
             epoch.spawn(lock.keep())
@@ -203,12 +213,10 @@ class RabbitSubscription:
             longer = min(self._fault_pause * 2, _LONGEST_FAULT_PAUSE)
             afresh = sound or (shared and epoch.link.lost.done())
             self._pause = self._fault_pause = _FIRST_PAUSE if afresh else longer
-            self._apart &= not sound
             self._assignment, self._may_declare, self._size = None, None, epoch.outsize
             self._closing = asyncio.create_task(_give_up(epoch, assignment, lock), eager_start=False)
             await asyncio.shield(self._closing)
-        if error := epoch.ending.result().error:
-            raise error
+        return _Outcome(sound, epoch.ending.result().error)
 
     def _report(self, reason: Reason | None, detail: str | None = None) -> None:
         if self._trouble and self._trouble != reason:
