@@ -237,14 +237,14 @@ class RabbitAssignment:
                 count += depth.messages
                 if not epoch.topology.exclusive:
                     # Other workers are taken to have as many consumers as this one.
-                    each = 1 if feed is intake.source and self._kind == "classic" else feed.consumers()
+                    each = 1 if feed is intake.source and self._kind == "classic" else feed.consumer.count()
                     workers = max(workers, depth.consumers // max(each, 1))
         return intake.waiting + -(-count // workers)
 
     def _busy(self, feed: Feed) -> bool:
         """An open window into which nothing comes means an empty queue."""
         before, self._arrivals[feed] = self._arrivals.get(feed), feed.arrivals
-        return feed.full or before != feed.arrivals
+        return feed.consumer.full or before != feed.arrivals
 
     async def _watch_age(self) -> None:
         timeout = self._epoch.link.options.consumer_timeout
@@ -252,7 +252,8 @@ class RabbitAssignment:
         while True:
             await asyncio.sleep(step)
             now = time.monotonic()
-            if max(feed.oldest(now) for feed in self._epoch.feeds) + 2 * step >= timeout * _HOLD_SHARE:
+            oldest = max(feed.consumer.oldest(now) for feed in self._epoch.feeds)
+            if oldest + 2 * step >= timeout * _HOLD_SHARE:
                 self._epoch.end(timeout * _DRAIN_SHARE)
 
     async def _keep_up(self) -> None:

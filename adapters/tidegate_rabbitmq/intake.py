@@ -133,7 +133,7 @@ class Intake:
         )
         stopped = self.braked or behind_front or (self.progress is not None and not self.progress.unread)
         # A damaged `retry` ends the connection, which charges a delivery to all that the source has sent.
-        unproven = self._saves_to_retry and not self.retry.answered
+        unproven = self._saves_to_retry and not self.retry.consumer.tag
         self._aim(self.source, 0 if stopped or unproven else self.read_ahead, room)
         self._aim(self.retry, -(-self.read_ahead // 2), room)
         if self._costly:

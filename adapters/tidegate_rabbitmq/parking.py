@@ -14,8 +14,8 @@ from collections.abc import AsyncIterator, Sequence
 from tidegate.broker import Parked
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.channel import Channel, ignore
+from tidegate_rabbitmq.consumer import MAX_PREFETCH
 from tidegate_rabbitmq.copies import PARKED_AT, unwrap, wrap
-from tidegate_rabbitmq.feed import MAX_PREFETCH
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.topology import Topology, send

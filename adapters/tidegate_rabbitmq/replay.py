@@ -143,7 +143,7 @@ class _StreamProgress(Progress):
         self._doubted_before = self._next + (_IN_DOUBT if stored.get("running") else 0)
         self._next = min(self._open, default=self._next)
         self._offsets: dict[int, int] = {}
-        feed.arguments = lambda: {"x-stream-offset": self._next}
+        feed.consumer.arguments = lambda: {"x-stream-offset": self._next}
 
     def admit(self, messages: list[RabbitMessage]) -> list[RabbitMessage]:
         admitted = []

@@ -50,8 +50,8 @@ async def feed_depth(epoch: Epoch, feed: Feed, kind: Kind) -> Depth:
     while (depth := await epoch.link.depth(feed.queue)) and kind == "quorum" and depth.doubtful:
         if epoch.ending.done():
             raise BrokerError(f"RabbitMQ does not say how many messages {feed.queue!r} holds")
-        await (asyncio.sleep(_RELEASE_PAUSES[1]) if feed.prefetch else feed.attach())
-    if depth and feed.prefetch:
+        await (asyncio.sleep(_RELEASE_PAUSES[1]) if feed.consumer.prefetch else feed.attach())
+    if depth and feed.consumer.prefetch:
         # A message on its way to that consumer is not in the count, and comes before this reply.
         await feed.channel.call(feed.channel.pika.basic_qos)
         return depth._replace(consumers=depth.consumers - 1)
@@ -136,10 +136,10 @@ def _collecting(epoch: Epoch, feed: Feed, kind: Kind) -> Iterator[list[RabbitMes
 async def _pull(
     epoch: Epoch, feed: Feed, kind: Kind, taken: list[RabbitMessage], *, everything: bool = False
 ) -> None:
-    size, step = 0, 1
+    consumer, size, step = feed.consumer, 0, 1
     count, digest = (0, "") if everything else _read_note(epoch, feed)
-    while (ready := (await feed_depth(epoch, feed, kind)).messages) or (feed.prefetch and feed.full):
-        if feed.prefetch:
+    while (ready := (await feed_depth(epoch, feed, kind)).messages) or (consumer.prefetch and consumer.full):
+        if consumer.prefetch:
             # Its message may have come before the last owner let go, so it does not show the end.
             await feed.pull(1)
             continue

@@ -201,7 +201,9 @@ async def test_a_stop_outwaits_a_queue_that_stalls_on_its_last_acks(server, own,
     worker = await Worker.start(own, source, read_ahead=200)
     held = await worker.received(200)
     feed = worker.assignment.intake.source
-    await worker.until(lambda: feed.prefetch > 100 and feed.full and not feed._change, "a full window")
+    await worker.until(
+        lambda: feed.consumer.prefetch > 100 and feed.consumer.full and not feed._change, "a full window"
+    )
     stop, ack = feed.stop, feed.channel.ack
 
     async def release_and_stop():
@@ -230,7 +232,9 @@ async def test_a_stop_outwaits_earlier_acks_that_a_stalled_queue_has_not_applied
     worker = await Worker.start(own, source, read_ahead=200)
     held = await worker.received(200)
     feed = worker.assignment.intake.source
-    await worker.until(lambda: feed.prefetch > 100 and feed.full and not feed._change, "a full window")
+    await worker.until(
+        lambda: feed.consumer.prefetch > 100 and feed.consumer.full and not feed._change, "a full window"
+    )
     (await stalling(server, source.name))()
     worker.settle(*held[1:])
     await worker.until(lambda: not feed._released, "the acks")

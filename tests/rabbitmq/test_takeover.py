@@ -70,7 +70,7 @@ async def test_an_owner_leaves_a_dead_node_both_a_cancelled_and_a_live_consumer(
     await rig.produce(worker.source, numbered(5000))
     await worker.received(1000)
     worker.subscription.resize(0)
-    await worker.until(lambda: worker.assignment.intake.source.prefetch == 1, "the anchor")
+    await worker.until(lambda: worker.assignment.intake.source.consumer.prefetch == 1, "the anchor")
     assert await link.depth(front) == (0, 2)
 
 
@@ -86,7 +86,7 @@ async def test_the_front_message_that_a_dying_owners_tether_took_still_comes_fir
     async def front_has(ready, consumers):
         return await link.depth(front.queue) == (ready, consumers)
 
-    await dying.until(lambda: front_has(0, front.consumers() + 2), "the tether")
+    await dying.until(lambda: front_has(0, front.consumer.count() + 2), "the tether")
     await dying.assignment._epoch.state.tail.catch_up()
     # The broker closes a lost connection's channels in any order. This is the one that does harm.
     front.channel.close()
@@ -127,7 +127,7 @@ async def test_a_large_takeover_leaves_few_consumers(rig):
     await worker.stop()
     worker = await successor(worker, ordered=True, read_ahead=20_000)
     assert bodies(await worker.received(5000)) == numbered(5000)
-    assert worker.assignment.intake.source.consumers() <= 20
+    assert worker.assignment.intake.source.consumer.count() <= 20
 
 
 @pytest.mark.parametrize("ending", ["stop", "crash"])
