@@ -128,6 +128,36 @@ async def test_check_lists_what_is_missing_and_creates_nothing(rig, shop):
     assert not await rig.exists(parking)
 
 
+@on("rabbitmq")
+async def test_a_listing_ends_quietly_when_its_reader_does(rig, shop):
+    source = await rig.source(name=shop.source)
+    await rig.produce(source, [*[b"bad"] * 1001, b"1"])
+    await shop.spawn("run")
+    await eventually(shop.handled, "the worker", START_WITHIN)
+
+    async def all_parked():
+        return (await shop("parked purge", source, "--dry-run", "--json"))["matched"] == 1001
+
+    await eventually(all_parked, "the parking")
+
+    lines = (await shop("parked list", source, "--limit", "2000")).splitlines()
+    assert (lines[0].split(), lines[1].split()[-3:], lines[-1]) == (
+        ["ID", "PARKED", "REASON", "ATTEMPTS", "ERROR"],
+        ["rejected", "0", "bad"],
+        "1,001 parked messages.",
+    )
+    assert lines[0].index("REASON") == lines[1].index("rejected")
+
+    for command, *options in [["parked list"], ["parked list", "--json"], ["parked show"]]:
+        reader, writer = os.pipe()
+        os.close(reader)
+        process = await shop.spawn(
+            command, source, "--limit", "2000", *options, stdout=writer, stderr=subprocess.PIPE
+        )
+        os.close(writer)
+        assert await process.stderr.read() == b"The shop is loading\n"
+
+
 @on("kafka", "rabbitmq")
 async def test_an_incident_from_pause_to_purge(rig, shop):
     source = await rig.source(name=shop.source)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Literal, Unpack, cast
 
@@ -124,7 +124,7 @@ class Operations:
 
     # Parked messages
 
-    async def parked(self, source: str, **filters: Unpack[Filters]) -> AsyncIterator[Parked]:
+    async def parked(self, source: str, **filters: Unpack[Filters]) -> AsyncGenerator[Parked]:
         """Oldest first. Looking changes nothing. To stop early, use `limit=` or `contextlib.aclosing`."""
         chooser = self._chooser(source, filters)
         async with self._app.connected() as broker, broker.parking(source) as parking:
