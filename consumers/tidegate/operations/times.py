@@ -13,6 +13,7 @@ OffsetsLike = str | Iterable[str] | Mapping[int, range]
 
 _DAYS_BACK = {"today": 0, "yesterday": 1}
 _DAY_AND_TIME = re.compile(r"(today|yesterday)?\s*(?:at\s+)?(?:(\d{1,2})(:\d\d(?::\d\d)?)\s*(\S*))?")
+_DATE = r"^(\d{4}-?\d\d-?\d\d)"
 _UNIX_TIME = re.compile(r"\d{9,13}(\.\d*)?")
 _MILLISECONDS_FROM = 1e11
 # A number before 2001 or over a year ahead is more likely a duration, or a date with no separators.
@@ -56,10 +57,19 @@ def _moment(value: MomentLike, now: float) -> float:
         back = _DAYS_BACK[day or "today"] - (hour == "24")
         return datetime.combine(today - timedelta(back), clock).timestamp()
     with suppress(ValueError):
-        return datetime.fromisoformat(re.sub(r" (?=[z+-])", "", text).upper()).timestamp()
+        return _iso(text).timestamp()
     if not text.strip("0123456789."):
         raise ValueError("a bare number could be a year, an hour or a number of seconds")
     return now - seconds(text.removesuffix("ago"))
+
+
+def _iso(text: str) -> datetime:
+    """Python takes any character between a day and a time, so it would read a day's zone as its time."""
+    if re.match(f"{_DATE}-", text):
+        raise ValueError("either a time or a zone could follow")
+    text = re.sub(f"{_DATE} ?(?=[z+-])", r"\1t00:00", text)
+    text = re.sub(rf"{_DATE}[ t](?=\d:)", r"\1t0", text)
+    return datetime.fromisoformat(re.sub(r" (?=[z+-])", "", text).upper())
 
 
 def moment_text(at: float) -> str:
