@@ -34,6 +34,13 @@ def _address(value: object) -> object:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
+def _size(value: object) -> object:
+    # pydantic ignores what follows the first number and word, so "1,024 KB" would be one byte.
+    if isinstance(value, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", value):
+        raise ValueError("expected a size such as '64MiB', '1.5GB' or a number of bytes, with no separators")
+    return value
+
+
 class SourceSettings(Schema):
     """The options of `handler` that operators may override for a source."""
 
@@ -73,7 +80,7 @@ class Settings(Schema):
     create_sources: bool = Field(False, description="Create a missing source instead of waiting for it.")
     grace: Duration = Field(25.0, description="How long running handlers get to finish at shutdown.")
     buffer_messages: int = Field(10_000, ge=1, description="Most messages read ahead from one source.")
-    buffer_bytes: ByteSize = Field(
+    buffer_bytes: Annotated[ByteSize, BeforeValidator(_size)] = Field(
         ByteSize(64 << 20), ge=1, description="Most bytes of bodies held, split evenly among the sources."
     )
     sources: dict[str, SourceSettings] = Field(default_factory=dict)
@@ -138,9 +145,17 @@ def _variables() -> Iterator[tuple[str, dict[str, Any]]]:
         ours = upper.startswith(_PREFIX) and upper != _FILE_VARIABLE and not _SERVICE_LINK.fullmatch(upper)
         if ours and text.strip():
             values: Any = text.strip()
-            for key in reversed(name[len(_PREFIX) :].lower().split("__")):
+            for key in reversed(_path(name[len(_PREFIX) :].lower())):
                 values = {key: values}
             yield name, values
+
+
+def _path(variable: str) -> list[str]:
+    """A section's name is all between its table and its key, since it may have underscores anywhere."""
+    if (match := re.fullmatch(r"(.+?)__(.+)__(.+)", variable)) is None:
+        return variable.split("__")
+    table, name, key = match.groups()
+    return [table, ANY_TENANT if (table, name) == ("tenants", plain(ANY_TENANT)) else name, key]
 
 
 def _merged(base: Any, layer: Any) -> Any:

@@ -53,6 +53,10 @@ async def test_the_file_wins_over_code_and_the_environment_over_both(app, file, 
         ('[policy.bad]\nurgent = "run"', "A level is one of"),
         ("[signals.loop_lag]\nelevatd = 1", "did you mean 'elevated'"),
         ('[sources."Pay.EU"]\nmax_concurrency = true', "max_concurrency: expected a number"),
+        ('buffer_bytes = "1,024 KB"', "buffer_bytes: expected a size"),
+        ('buffer_bytes = "1,5GB"', "buffer_bytes: expected a size"),
+        ('buffer_bytes = "10 000 000"', "buffer_bytes: expected a size"),
+        ('buffer_bytes = "64 * 1024"', "buffer_bytes: expected a size"),
         ('metrics = "here"', "HOST:PORT"),
         ('metrics = "http://127.0.0.1:9464"', "HOST:PORT"),
         pytest.param(f"grace = {'9' * 400}", "grace: expected a duration", id="over a float"),
@@ -138,3 +142,20 @@ async def test_a_signal_takes_its_dependency_by_name(app, file):
     async with Harness(app) as harness:
         await harness.advance(1)
         assert (app.level, app.governor().level(())) == (Level.DEGRADED, Level.NORMAL)
+
+
+@pytest.mark.parametrize(("typed", "size"), [("64MiB", 64 << 20), ("1.5 gb", 1.5e9), ("4096", 4096)])
+def test_a_size_has_a_unit_or_is_bytes(app, file, monkeypatch, typed, size):
+    monkeypatch.setenv("TIDEGATE_BUFFER_BYTES", typed)
+    assert app.settings.buffer_bytes == size
+
+
+async def test_a_variable_reaches_any_name(app, file, monkeypatch):
+    @app.handler("shop--orders_")
+    async def order(body: bytes): ...
+
+    monkeypatch.setenv("TIDEGATE_SOURCES__SHOP__ORDERS___PRIORITY", "optional")
+    monkeypatch.setenv("TIDEGATE_TENANTS_____WEIGHT", "2")
+    async with Harness(app) as harness:
+        assert [route.settings.priority for route in harness.engine.routes] == ["urgent", "optional"]
+    assert app.settings.tenants["*"].weight == 2
