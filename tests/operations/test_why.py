@@ -37,6 +37,7 @@ TENANTS = {"tenant": "header:tenant"}
         ("concurrency", "'db' is full: 2 at once", {"max_concurrency": 2}, {}, slow, numbered(99), {}),
         ("breaker", "Calls to 'db' keep failing", {}, {}, fail, numbered(99), {}),
         ("overloaded", "pushing back", {}, {}, push_back, numbered(99), {}),
+        ("overloaded", "pushing back", {"rate": 50}, {}, push_back, numbered(99), {}),
         ("overloaded", "This tenant", {}, TENANTS, push_back, of_tenant(b"a", 9), {"tenant": "a"}),
         ("key_order", "5 wait behind", {}, KEYED, slow, numbered(9, key=b"k"), {"key": "k"}),
         ("key_order", "one message at a time", {}, KEYED, slow, numbered(9, key=b"k"), {}),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 
+from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.operations.orders import Order, order_key
 from tidegate.operations.peers import LIVE_QUEUE
 from tidegate.operations.throttle import THROTTLE
@@ -154,9 +155,13 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
             full = f"{bulkhead.name!r} is full: {bulkhead.in_flight} at once, {limit}."
             spare = f"The replay keeps to what live work leaves spare: {bulkhead.in_flight} at once."
             yield "concurrency", (spare if bulkhead.name == THROTTLE else full) + took
-        elif waits and not bulkhead.bucket and not bulkhead.admits(now, -1, route):
-            # Above every priority, only a pause after push-back is left to stand in the way.
+        elif waits and is_pushing_back(bulkhead, now):
             yield Reason.OVERLOADED, f"{bulkhead.name!r} is pushing back, so calls to it are spaced out."
+
+
+def is_pushing_back(bulkhead: Bulkhead, now: float) -> bool:
+    """With its breaker closed, only that and the rate keep out a call that is above every priority."""
+    return not bulkhead.admits(now, -1) and bulkhead.rate_limited < now
 
 
 def _cause(engine: Engine, route: Route) -> str:
