@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tidegate import Park, TidegateError
+from tidegate import Overloaded, Park, TidegateError
 from tidegate.dependencies.dependency import RUNNER
 from tidegate.runtime.thread_runner import ThreadRunner
 from tidegate.testing import Harness
@@ -49,3 +49,64 @@ async def test_a_plain_def_runs_as_in_production_and_is_recorded(app):
     assert [message.body for message in harness.handled] == [b"0"]
     assert list(map(str, harness.errors)) == ["now", "later"]
     assert [outcome.reason for outcome in harness.parked] == ["rejected", "rejected", "invalid"]
+
+
+@pytest.mark.parametrize("rate", [None, "10/s"])
+async def test_idle_leaves_what_a_retry_after_holds_back(app, rate):
+    @app.handler("hooks", uses=app.dependency("api", rate=rate))
+    async def call(body: bytes):
+        raise Overloaded("30s")
+
+    async with Harness(app) as harness:
+        await harness.send("hooks", "first")
+        await harness.send("hooks", "second")
+        assert (len(harness.deferred), harness.pending("hooks")) == (1, 2)
+
+
+async def test_idle_waits_for_a_rate(app):
+    @app.handler("hooks", uses=app.dependency("api", rate="6/min"))
+    async def call(body: bytes): ...
+
+    async with Harness(app) as harness:
+        for number in range(3):
+            harness.put("hooks", number)
+        await harness.idle()
+        assert len(harness.handled) == 3
+
+
+async def test_idle_follows_a_message_to_a_new_source_that_matches_a_pattern(app):
+    @app.handler(re.compile(r"step\d"))
+    async def step(number: int):
+        if number < 3:
+            await app.publish(f"step{number + 1}", number + 1)
+
+    async with Harness(app) as harness:
+        await harness.send("step1", 1)
+        assert [message.source for message in harness.handled] == ["step1", "step2", "step3"]
+
+
+async def test_a_failed_check_of_pytests_is_among_the_errors(app):
+    @app.handler("awaited")
+    async def awaited(body: str):
+        pytest.fail(body)
+
+    @app.handler("plain")
+    def plain(body: str):
+        pytest.fail(body)
+
+    async with Harness(app) as harness:
+        await harness.send("awaited", "on the loop")
+        await harness.send("plain", "in a thread")
+    assert list(map(str, harness.errors)) == ["on the loop", "in a thread"]
+
+
+async def test_a_crash_stores_nothing_of_what_a_lifespan_publishes_at_its_end(app):
+    @app.lifespan
+    async def announce():
+        await app.publish("news", "up")
+        yield
+        await app.publish("news", "down")
+
+    async with Harness(app) as harness:
+        await harness.restart(crash=True)
+    assert [message.body for message in harness.published("news")] == [b"up", b"up", b"down"]

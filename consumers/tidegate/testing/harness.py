@@ -1,15 +1,16 @@
 """The real engine on the embedded broker, with a record of what it did."""
 
 import asyncio
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from typing import Any, Self
 
 import looptime
 
 from tidegate.app import App
 from tidegate.dependencies.calls import TICK
-from tidegate.errors import TidegateError
+from tidegate.errors import BrokerError, TidegateError
 from tidegate.message import Message
+from tidegate.operations.findings import is_pushing_back
 from tidegate.operations.naming import handler_of
 from tidegate.overload.levels import Level, LevelName, level_named
 from tidegate.publishing import Headers, encode_body, encode_headers
@@ -91,10 +92,9 @@ class Harness(Recording):
 
     async def idle(self) -> None:
         """Wait until no handler runs or is about to. Retries that are not due, and paused work, stay."""
-        await self.engine.discover()
         deadline, pause = self.engine.clock.now() + _PATIENCE, _INSTANT
         await asyncio.sleep(pause)
-        while self._busy():
+        while self._busy() or await self._found_source():
             if self.engine.clock.now() > deadline:
                 raise TidegateError("Handlers are still running after an hour")
             await asyncio.sleep(pause := min(2 * pause, TICK))
@@ -115,6 +115,9 @@ class Harness(Recording):
             self.broker.crash()
             for intake in self.engine.intakes.values():
                 await intake.revoke(0)
+            # A lifespan may publish as it closes, which a process that died would not have.
+            with suppress(BrokerError):
+                await self._running.aclose()
         await self._running.aclose()
         await self._start()
 
@@ -135,12 +138,18 @@ class Harness(Recording):
             await engine.start()
             self._running = stack.pop_all()
 
+    async def _found_source(self) -> bool:
+        """The test or a handler may have just created one that matches a pattern."""
+        known = len(self.engine.intakes)
+        await self.engine.discover()
+        return len(self.engine.intakes) > known
+
     def _busy(self) -> bool:
-        engine = self.engine
+        engine, now = self.engine, self.engine.clock.now()
         ready = any(
-            route.queue.ring or route.retries
+            not any(is_pushing_back(bulkhead, now) for bulkhead in route.bulkheads)
             for route in engine.routes
-            if not route.paused and not route.breaker_open
+            if (route.queue.ring or route.retries) and not route.paused and not route.breaker_open
         )
         storing = any(
             intake.undecoded

@@ -1,5 +1,6 @@
 """What an engine did, noted without a middleware, which would send plain `def` handlers down another path."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -32,7 +33,7 @@ class Recording:
         self.deferred: list[Outcome] = []
         self.parked: list[Outcome] = []
         self.dropped: list[Outcome] = []
-        self.errors: list[Exception] = []
+        self.errors: list[BaseException] = []
         """Everything that handlers and middleware raised."""
 
     def _record(self, engine: Engine) -> None:
@@ -70,8 +71,9 @@ class Recording:
     def _noting_errors(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            if not isinstance(error, Invalid):
+        # What `pytest.fail` raises is no `Exception`.
+        except BaseException as error:
+            if not isinstance(error, Invalid | asyncio.CancelledError | GeneratorExit):
                 self.errors.append(error)
             raise
 
