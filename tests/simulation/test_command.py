@@ -105,3 +105,9 @@ def test_the_shortest_service_time_is_allowed(tmp_path):
 def test_bad_arguments(command, words, problem):
     with pytest.raises(TidegateError, match=problem):
         command(*words)
+
+
+def test_a_capacity_of_under_one_a_second_is_not_shown_as_none(command, tmp_path):
+    slow = '[dependencies.render]\nworkers = 2\nservice = "5s"\ntimeout = "1m"\n[sources.films]\nbacklog = 50'
+    (tmp_path / "slow.toml").write_text(slow)
+    assert re.search(r"render +0-60 s +0\.4/s", command("slow.toml").stdout)

@@ -25,7 +25,7 @@ def tables(result: Result) -> list[Table]:
         [
             name,
             f"{phase.start}-{phase.end} s",
-            f"{phase.capacity:,.0f}/s",
+            f"{phase.capacity:{'.2g' if phase.capacity < 10 else ',.0f'}}/s",
             _NONE if phase.share is None else f"{phase.share:.0%}",
             "never" if phase.reached_after is None else f"{phase.reached_after} s",
             _NONE if phase.latency is None else f"{phase.latency:.2f}x",
