@@ -232,7 +232,8 @@ class App(Router, Operations):
         """Consume for as long as the block lasts, and then drain. `broker` replaces the app's own."""
         async with self.prepared(broker) as engine:
             await engine.start()
-            log.info("Running %s in group %r", ", ".join(map(repr, engine.intakes)), self.settings.group)
+            sources = ", ".join(map(repr, engine.intakes)) or "no source yet"
+            log.info("Running %s in group %r", sources, self.settings.group)
             yield
 
     async def run(self) -> None:

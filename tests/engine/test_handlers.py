@@ -370,3 +370,15 @@ def test_a_plain_def_can_stop_the_app(app):
     running.join(20)
     assert not running.is_alive()
     app.stop()
+
+
+async def test_a_pattern_that_matches_nothing_yet_is_reported_once(app, caplog):
+    caplog.set_level("INFO", "tidegate")
+    for kind in "opened", "closed":
+
+        @app.handler(re.compile(r"orders\..+"), route_by="header:type", when=kind, name=kind)
+        async def handle(body: bytes): ...
+
+    assert (await app.examine()).unmatched == [r"orders\..+"]
+    async with app.running():
+        assert "Running no source yet in group" in caplog.text

@@ -36,7 +36,7 @@ async def examine(
 ) -> Checkup:
     """Creates nothing, and runs no handler, lifespan or signal."""
     names = [name for handler in handlers for name in handler.names]
-    patterns = [pattern for handler in handlers for pattern in handler.patterns]
+    patterns = dict.fromkeys(pattern for handler in handlers for pattern in handler.patterns)
     existing = await broker.sources() if patterns else []
     names += [name for name in existing if any(pattern.fullmatch(name) for pattern in patterns)]
 
