@@ -63,6 +63,22 @@ async def test_idle_leaves_what_a_retry_after_holds_back(app, rate):
         assert (len(harness.deferred), harness.pending("hooks")) == (1, 2)
 
 
+async def test_idle_outlasts_brief_push_back(app):
+    refuse = set(range(0, 100, 10))
+
+    @app.handler("hooks")
+    async def call(number: int):
+        if number in refuse:
+            refuse.remove(number)
+            raise Overloaded
+
+    async with Harness(app) as harness:
+        for number in range(100):
+            harness.put("hooks", number)
+        await harness.idle()
+        assert len(harness.handled) >= 90
+
+
 async def test_idle_waits_for_a_rate(app):
     @app.handler("hooks", uses=app.dependency("api", rate="6/min"))
     async def call(body: bytes): ...

@@ -22,6 +22,8 @@ from tidegate_memory import Memory
 
 _INSTANT = 1e-4
 _PATIENCE = 3600.0
+# Work that push-back holds is about to run, until no message has been handled for this long.
+_BRIEF_PUSH_BACK = 1.0
 
 
 class Harness(Recording):
@@ -92,12 +94,17 @@ class Harness(Recording):
 
     async def idle(self) -> None:
         """Wait until no handler runs or is about to. Retries that are not due, and paused work, stay."""
-        deadline, pause = self.engine.clock.now() + _PATIENCE, _INSTANT
-        await asyncio.sleep(pause)
-        while self._busy() or await self._found_source():
-            if self.engine.clock.now() > deadline:
-                raise TidegateError("Handlers are still running after an hour")
-            await asyncio.sleep(pause := min(2 * pause, TICK))
+        now, handled, pause = self.engine.clock.now, len(self.handled), _INSTANT
+        began = handled_at = now()
+        while now() - began < _PATIENCE:
+            await asyncio.sleep(pause)
+            if len(self.handled) != handled:
+                handled, handled_at = len(self.handled), now()
+            stalled = now() - handled_at > _BRIEF_PUSH_BACK
+            if not (self._busy(stalled=stalled) or await self._found_source()):
+                return
+            pause = min(2 * pause, TICK)
+        raise TidegateError("Handlers are still running after an hour")
 
     async def advance(self, duration: DurationLike) -> None:
         """Let this much time pass, with everything that falls due in it."""
@@ -144,10 +151,10 @@ class Harness(Recording):
         await self.engine.discover()
         return len(self.engine.intakes) > known
 
-    def _busy(self) -> bool:
+    def _busy(self, *, stalled: bool) -> bool:
         engine, now = self.engine, self.engine.clock.now()
         ready = any(
-            not any(is_pushing_back(bulkhead, now) for bulkhead in route.bulkheads)
+            not (stalled and any(is_pushing_back(bulkhead, now) for bulkhead in route.bulkheads))
             for route in engine.routes
             if (route.queue.ring or route.retries) and not route.paused and not route.breaker_open
         )
