@@ -57,12 +57,13 @@ def test_every_threshold_is_listed():
 
 def test_the_sample_variables_are_understood(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    values = ["memory://", "high", "5/s", "pause"]
+    values = ["memory://", "high", "5/s", "2", "pause"]
     for (_, variable), value in zip(table("settings.md", "Variable names"), values, strict=True):
         monkeypatch.setenv(variable, value)
     found = load_settings(Settings())
     assert (found.sources["payments_eu"].priority, found.dependencies["psp"].rate) == ("high", 5)
     assert (found.broker.get_secret_value(), found.policy[Level.DEGRADED].default) == ("memory://", "pause")
+    assert found.tenants["*"].weight == 2
 
 
 @pytest.mark.parametrize(
