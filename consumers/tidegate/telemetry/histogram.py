@@ -1,6 +1,6 @@
 """A latency histogram that is filled in bulk."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 
@@ -13,11 +13,11 @@ class Histogram:
 
     def add(self, values: list[float]) -> float:
         """Returns their mean."""
-        total = sum(values)
-        if max(values) <= BOUNDS[0]:
-            self.counts[0] += len(values)
-        else:
-            for value in values:
-                self.counts[bisect_left(BOUNDS, value)] += 1
+        total, ordered, counted = sum(values), sorted(values), 0
+        while counted < len(ordered):
+            bucket = bisect_left(BOUNDS, ordered[counted])
+            upto = bisect_right(ordered, BOUNDS[bucket]) if bucket < len(BOUNDS) else len(ordered)
+            self.counts[bucket] += upto - counted
+            counted = upto
         self.sum += total
         return total / len(values)
