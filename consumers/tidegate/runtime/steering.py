@@ -79,7 +79,7 @@ class Steering:
                         bulkhead.wanted[route.rank] = now
                 if self._kind_of[route].below:
                     ring = () if route.paused else route.queue.ring
-                    age = now - min((tenant.ready[0].arrived for tenant in ring), default=now)
+                    age = now - min((tenant.first.arrived for tenant in ring if tenant.first), default=now)
                     # Waiting for its own limit or keys, it would gain nothing from others' yielding.
                     contends = any(_contended(bulkhead, now) for bulkhead in route.bulkheads[:-1])
                     self._governor.classifier.read(_queue(route), {"queue_age": age if contends else 0}, now)

@@ -129,9 +129,9 @@ class BatchRoute(Route):
     def _filling(self, now: float, size: int) -> bool:
         """Whether to wait for more messages."""
         holding = self.holding
-        if not self.queue.ring or holding.countdown > 0 or len(holding.held) - self._in_batches >= size:
+        first = self.queue.ring[0].first if self.queue.ring else None
+        if first is None or holding.countdown > 0 or len(holding.held) - self._in_batches >= size:
             return False
-        first = self.queue.ring[0].ready[0]
         wait = first.arrived + self.settings.batch_wait - now
         if wait < 1e-6 or first.company:
             return False

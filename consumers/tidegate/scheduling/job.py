@@ -16,6 +16,7 @@ UNDECODED: Any = object()
 class Job:
     __slots__ = (
         "arrived",
+        "behind",
         "body",
         "busy",
         "company",
@@ -33,6 +34,8 @@ class Job:
 
     queue: Tenant
     """The tenant's queue, from the time that the job is first ready."""
+    behind: Job | None
+    """The next one in that queue. Unset or `None` when there is none."""
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from tidegate.reasons import Reason
 from tidegate.scheduling.blame import Blame
 from tidegate.scheduling.caps import TenantRules
 from tidegate.scheduling.job import Job
-from tidegate.scheduling.tenants import LEAST_COST, FairQueue, Tenant, jump
+from tidegate.scheduling.tenants import LEAST_COST, FairQueue, Tenant
 from tidegate.settings import SourceSettings
 from tidegate.telemetry.histogram import Histogram
 lazy from tidegate.scheduling.holding import Holding
@@ -311,5 +311,5 @@ class Route:
         if name in blame.open:
             if blame.ailing[name].probe_wait(now):
                 return False
-            jump(tenant, blame.ailing[name].probe(now, len(tenant.ready)))
+            tenant.jump(blame.ailing[name].probe(now, len(tenant.ready)))
         return True

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection
+from itertools import pairwise
 
 from tidegate.scheduling.job import Job
 
@@ -17,15 +18,39 @@ _REMEMBERED = 1024
 
 
 class Tenant:
-    __slots__ = ("cost", "credit", "name", "ready", "weight")
+    """Its ready jobs are linked to each other. With a deque for each tenant, many would outgrow the cache."""
+
+    __slots__ = ("cost", "credit", "first", "last", "name", "weight")
 
     def __init__(self) -> None:
         self.name: bytes | None = None
         self.weight = 1.0
-        self.ready: deque[Job] = deque()
+        self.first: Job | None = None
+        self.last: Job | None = None
         self.credit = 0.0
         self.cost = 0.0
         """What its last call took. Each start is charged this, since its own time is not yet known."""
+
+    @property
+    def ready(self) -> list[Job]:
+        jobs, job = [], self.first
+        while job is not None:
+            jobs.append(job)
+            job = None if job is self.last else job.behind
+        return jobs
+
+    @ready.setter
+    def ready(self, jobs: list[Job]) -> None:
+        for job in self.ready:
+            job.behind = None
+        for job, behind in pairwise(jobs):
+            job.behind = behind
+        self.first, self.last = (jobs[0], jobs[-1]) if jobs else (None, None)
+
+    def jump(self, position: int) -> None:
+        """Make the job at `position` the next one."""
+        ready = self.ready
+        self.ready = [ready.pop(position), *ready]
 
 
 class FairQueue:
@@ -53,16 +78,22 @@ class FairQueue:
             if self._weight is not None:
                 tenant.weight = self._weight(name)
         job.queue = tenant
-        ready = tenant.ready
-        if not ready:
-            if not self.ring:
-                self._on_work()
-            self.ring.append(tenant)
-        ready.append(job)
+        last = tenant.last
+        tenant.last = job
+        if last is not None:
+            last.behind = job
+            return
+        tenant.first = job
+        if not self.ring:
+            self._on_work()
+        self.ring.append(tenant)
 
     def push_front(self, job: Job) -> None:
-        self.push(job)
-        job.queue.ready.rotate(1)
+        tenant = self._tenants.get(job.tenant)
+        if tenant is None or tenant.first is None:
+            self.push(job)
+        else:
+            job.queue, job.behind, tenant.first = tenant, tenant.first, job
 
     def pop(self, now: float) -> Job | None:
         ring = self.ring
@@ -75,9 +106,12 @@ class FairQueue:
                 ring.rotate(-1)
             elif self.gate is None or self.gate(tenant, now):
                 tenant.credit -= tenant.cost
-                ready = tenant.ready
-                job = ready.popleft()
-                if not ready:
+                job = tenant.first
+                assert job is not None
+                if job is not tenant.last:
+                    tenant.first, job.behind = job.behind, None
+                else:
+                    tenant.first = tenant.last = None
                     ring.popleft()
                     if len(self._tenants) > _REMEMBERED + len(ring):
                         del self._tenants[tenant.name]
@@ -99,11 +133,11 @@ class FairQueue:
             # Turning first gives each tenant its share of the probes at position 0.
             self.ring.rotate(-1)
             tenant = self.ring[0]
-            if position < len(tenant.ready):
-                jump(tenant, position)
+            if position < (count := len(tenant.ready)):
+                tenant.jump(position)
                 tenant.credit = max(tenant.credit, LEAST_COST)
                 return
-            position -= len(tenant.ready)
+            position -= count
 
     def ungate(self, name: bytes | None) -> None:
         if tenant := self.gated.pop(name, None):
@@ -113,9 +147,9 @@ class FairQueue:
     def discard(self, jobs: Collection[Job]) -> None:
         for name in {job.tenant for job in jobs}:
             if tenant := self._tenants.get(name):
-                tenant.ready = deque(job for job in tenant.ready if job not in jobs)
-        self.ring = deque(tenant for tenant in self.ring if tenant.ready)
-        self.gated = {name: tenant for name, tenant in self.gated.items() if tenant.ready}
+                tenant.ready = [job for job in tenant.ready if job not in jobs]
+        self.ring = deque(tenant for tenant in self.ring if tenant.first)
+        self.gated = {name: tenant for name, tenant in self.gated.items() if tenant.first}
 
     def tick(self, mean_time: float) -> None:
         self._mean = mean_time + LEAST_COST
@@ -125,9 +159,3 @@ class FairQueue:
         if len(self._tenants) - len(self.ring) >= _REMEMBERED:
             self._tenants = {tenant.name: tenant for tenant in self.ring}
         del self._spare[: len(self._spare) // 16]
-
-
-def jump(tenant: Tenant, position: int) -> None:
-    job = tenant.ready[position]
-    del tenant.ready[position]
-    tenant.ready.appendleft(job)
