@@ -70,6 +70,40 @@ async def test_a_few_bad_messages_on_their_own_are_parked(app):
             harness.put("in", n)
         await harness.advance(10)
         assert reasons(harness.parked) == ["exhausted"] * 8
+        for _ in range(10):
+            await harness.advance(20)
+            assert not harness.engine.routes[0].breaker_open
+
+
+@pytest.mark.parametrize("wait", [50, 600])
+@pytest.mark.parametrize("count", [3, 20])
+async def test_an_outage_that_outlasts_a_few_slow_retries_parks_nothing(app, count, wait):
+    @app.handler("in", retry=Retry(wait=wait_fixed(wait), stop=stop_after_attempt(3)))
+    async def handle(body: bytes):
+        if now() < healed:
+            raise OSError
+
+    async with Harness(app) as harness:
+        healed = now() + 3 * wait
+        for n in range(count):
+            harness.put("in", n)
+        await harness.advance(4 * wait + 10)
+        assert (len(harness.handled), harness.parked) == (count, [])
+
+
+@pytest.mark.parametrize("tenant", [None, "key"])
+async def test_a_breaker_with_nothing_left_to_probe_with_closes(app, tenant):
+    @app.handler("in", deadline="20s", tenant=tenant, order_by=None)
+    async def handle(body: bytes):
+        raise OSError
+
+    async with Harness(app) as harness:
+        (route,) = harness.engine.routes
+        for n in range(30):
+            harness.put("in", n, key="acme")
+        await until(lambda: route.breaker_open or route.blame.open, 5)
+        await until(lambda: not harness.pending("in"), 60)
+        assert 50 < await until(lambda: not (route.breaker_open or route.blame.open), 65)
 
 
 @pytest.mark.parametrize("gap", [0, 30])

@@ -128,6 +128,23 @@ async def test_what_each_exception_costs(app, error, reason, attempts):
         assert len(harness.handled) == 1
 
 
+@keyed_or_not
+async def test_a_message_that_keeps_asking_for_no_wait_does_not_spin(app, key):
+    calls = []
+
+    @app.handler("in")
+    async def handle(body: bytes):
+        calls.append(now())
+        if len(calls) < 1000:
+            raise Defer(0)
+
+    async with Harness(app) as harness:
+        await harness.send("in", b"x", key=key)
+        assert len(calls) == 2
+        await harness.advance(1)
+        assert 10 <= len(calls) <= 24
+
+
 async def test_a_retry_holds_its_key_and_parking_releases_it(app):
     @app.handler("in", retry=Retry(wait=wait_fixed(10)))
     async def handle(body: str, ctx: Context):

@@ -11,8 +11,10 @@ _MANY = 20
 _FEW = 3
 _SILENCE = 1.0
 _KEEP_COMING = 10.0
-# Or when nothing has for this long, which is well within the default retries.
+# Or when they have gone on failing for this long, which is well within the default retries.
 _LONG_SILENCE = 60.0
+# An open breaker that has had nothing to probe with for this long knows nothing about the present.
+_LAPSE = 60.0
 PROBE_INTERVAL = 0.4
 # How long the messages that a successful probe jumped over may fail without reopening the breaker.
 _JUMPED_GRACE = 30.0
@@ -46,7 +48,7 @@ class Breaker:
         self.failures = 0
         self._witnesses: set[Hashable] = set()
         self._tenants: set[bytes | None] = set()
-        self._began = self._first_start = self._silent_since = self._latest = 0.0
+        self._began = self._first_start = self._silent_since = self._latest = self._failed_at = 0.0
         self._next_probe = 0.0
         self._probes = self._jumped = 0
         self._grace_until = 0.0
@@ -65,10 +67,7 @@ class Breaker:
         if not self.doubting or latest_start < self._first_start:
             return
         if self.is_open:
-            self.is_open = False
-            self._outages.append((self._began, now))
-            self._grace_until = now + _JUMPED_GRACE
-            self.failures = 0
+            self._close(now)
         self.failures >>= count
         self._witnesses.clear()
         if not self.failures:
@@ -78,6 +77,7 @@ class Breaker:
         if self.is_open:
             return
         needed = _MANY + self._excused(now)
+        self._failed_at = now
         # A message that others have succeeded after is known to be bad by itself.
         if witness.first_failed >= self.last_success and witness.identity not in self._witnesses:
             if not self.failures:
@@ -95,7 +95,9 @@ class Breaker:
             self._open(now)
 
     def review(self, now: float, latency: float, waiting: int) -> None:
-        """Open on the weaker evidence. `waiting` counts the messages that need the dependency."""
+        """Open on the weaker evidence, or lapse. `waiting` counts the messages that need the dependency."""
+        if self.is_open and not waiting and now - self._next_probe > _LAPSE:
+            self._close(now)
         count = len(self._witnesses)
         if (
             self.is_open
@@ -104,7 +106,7 @@ class Breaker:
         ):
             return
         keep_coming = self._latest - self._silent_since > _KEEP_COMING
-        if waiting > count or keep_coming or now - self._silent_since > _LONG_SILENCE:
+        if waiting > count or keep_coming or self._failed_at - self._silent_since > _LONG_SILENCE:
             self._open(now)
 
     @staticmethod
@@ -136,6 +138,13 @@ class Breaker:
 
     def _excused(self, now: float) -> int:
         return self._jumped if now < self._grace_until else 0
+
+    def _close(self, now: float) -> None:
+        self.is_open, self.failures = False, 0
+        self._outages.append((self._began, now))
+        self._grace_until = now + _JUMPED_GRACE
+        self._witnesses.clear()
+        self._tenants.clear()
 
     def _open(self, now: float) -> None:
         # Failures of a single tenant are for that tenant's own breaker.

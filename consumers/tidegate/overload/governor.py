@@ -140,7 +140,7 @@ class Governor:
             if bulkhead.breaker.is_open:
                 log.warning("Breaker of %r opened: many different calls failed, and few succeeded", name)
             else:
-                log.info("Breaker of %r closed: a call succeeded", name)
+                log.info("Breaker of %r closed", name)
 
     def _measure_process(self, now: float, lag: float) -> None:
         if self._process is None:

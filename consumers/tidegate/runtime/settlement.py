@@ -70,7 +70,8 @@ class Settlement:
         elif isinstance(error, Invalid):
             self.unusable(job, Fault(Reason.INVALID, error.__cause__))
         elif isinstance(error, Defer):
-            self.defer(job, history, Reason.REQUESTED, error.after)
+            spinning = not error.after and self._clock.wall() - history.deferred_at < TICK
+            self.defer(job, history, Reason.REQUESTED, TICK if spinning else error.after)
         elif isinstance(error, Overloaded):
             reason = Reason.REFUSED if isinstance(error, Refused) else Reason.OVERLOADED
             self.defer(job, history, reason, soon() if error.retry_after is None else error.retry_after)

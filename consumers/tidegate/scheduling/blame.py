@@ -128,7 +128,7 @@ class Blame:
             if breaker.is_open:
                 log.warning("Tenant %r of %r is held back: its messages keep failing", name, self._source)
             else:
-                log.info("Tenant %r of %r runs again: a message succeeded", name, self._source)
+                log.info("Tenant %r of %r is no longer held back", name, self._source)
 
     def _over(self, job: Job) -> list[Breaker]:
         breakers = [bulkhead.breaker for bulkhead in self._bulkheads]
