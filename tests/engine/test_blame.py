@@ -103,7 +103,7 @@ async def test_a_breaker_with_nothing_left_to_probe_with_closes(app, tenant):
             harness.put("in", n, key="acme")
         await until(lambda: route.breaker_open or route.blame.open, 5)
         await until(lambda: not harness.pending("in"), 60)
-        assert 50 < await until(lambda: not (route.breaker_open or route.blame.open), 65)
+        assert await until(lambda: not (route.breaker_open or route.blame.open), 65) > 50
 
 
 @pytest.mark.parametrize("gap", [0, 30])
