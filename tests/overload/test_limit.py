@@ -172,6 +172,24 @@ def test_a_dependency_that_thrashes_is_held_at_its_knee_until_that_moves():
     assert 110 <= median(caller.run(20, thrashing(120))[100:]) <= 130
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_knee_that_has_moved_up_is_found_behind_noise(seed):
+    caller, random = Caller(), Random(seed)
+
+    def noisy(workers):
+        return lambda in_flight: (random.uniform(0.1, 1.9) * 10 * thrashing(workers)(in_flight)[0], True)
+
+    caller.run(150, noisy(200))
+    assert median(caller.run(70, noisy(500))[-100:]) >= 440
+
+
+@pytest.mark.parametrize("seconds", [0.05, 0.1, 0.3, 1])
+@pytest.mark.parametrize("workers", [10, 30, 45, 60, 100])
+def test_calls_that_end_in_waves_are_not_taken_for_thrashing(workers, seconds):
+    limits = Caller().run(max(30, 100 * seconds), pool(workers, seconds))
+    assert median(limits[len(limits) // 2 :]) >= 1.25 * workers
+
+
 def test_a_quota_under_the_knee_is_crept_up_to():
     caller = Caller()
     caller.run(30, thrashing(40))
@@ -216,6 +234,7 @@ def test_the_search_outlives_its_own_error(caplog):
     caller = Caller()
     caller.run(10, pool(20))
     for _ in range(20):
+        caller.now += 0.1
         caller.adaptive.update(Calls([caller.now], [-1.0], saturated=True), caller.now)
     assert "begins again" in caplog.text
     assert median(caller.run(20, pool(100))[100:]) >= 100

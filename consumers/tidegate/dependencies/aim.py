@@ -69,7 +69,7 @@ class Aim:
         self._queue = TARGET
         self._curve.forget()
         if self.knee:
-            self.knee.resume(moved=True)
+            self.knee.moved()
 
     def revise(self, base: Baseline, usual: Window) -> int | None:
         """Returns the limit at the knee, if the dependency has just been found to thrash."""

@@ -72,7 +72,10 @@ class Point(NamedTuple):
         in_use = window.saturated and window.served > window.limit * _IN_USE
         if not in_use or window.samples < 2 or window.loss > _LOSS:
             return None
-        return cls(window.limit, window.goodput, window.goodput_error, window.seconds / max(window.span, 0.5))
+        # Little's law errs while a queue fills or empties, and a count errs where calls end in waves.
+        gap = math.log(window.served / window.limit)
+        turns = window.seconds / max(window.span, 0.5)
+        return cls(window.limit, window.goodput + gap / 2, math.hypot(window.goodput_error, gap), turns)
 
 
 class Fit(NamedTuple):

@@ -344,7 +344,9 @@ class Search:
         unsure = shift > self._margin if self._replicas else surprise or base.error > NEAR
         self._probe_at = gauge.now + (rest / 3 if unsure else max(_PROBE_EVERY, rest / max(len(windows), 1)))
         if self.aim.knee:
-            self.aim.knee.resume(moved=len(windows) > 1)
+            if len(windows) > 1:
+                self.aim.knee.moved()
+            self.aim.knee.resume(base)
             yield from gauge.ease(self.wanted, base.seconds)
 
     def _bounded(self, limit: float) -> float:

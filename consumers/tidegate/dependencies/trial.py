@@ -20,6 +20,8 @@ _GONE = 0.15
 """A fall in latency, under a higher limit, that is no accident."""
 _PRECISE = 0.02
 """A standard error of goodput as small as its drift."""
+_SETTLING = 2
+"""In calls' time. A queue that slows its own service takes more than one to fill, or to empty."""
 
 
 class Trial:
@@ -91,6 +93,6 @@ class Trial:
             return self._upset(window) or window.goodput_error < _PRECISE or window.seconds > self._longest
 
         self._gauge.set(limit)
-        self._gauge.unsettle()
+        self._gauge.unsettle(_SETTLING * self._gauge.span)
         self._seen.append((yield from self._gauge.watch(enough, self._longest)))
         return self._seen[-1]
