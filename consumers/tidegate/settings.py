@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, ByteSize, Field, SecretStr
 from tidegate.errors import ConfigError
 from tidegate.overload.levels import Level, Priority, level_named
 from tidegate.overload.policy import Row
-from tidegate.overload.thresholds import Thresholds
+from tidegate.overload.thresholds import SHARES, Thresholds
 from tidegate.schema import Schema, Word, suggestion
 from tidegate.units import Duration, PositiveDuration, Rate
 
@@ -110,6 +110,11 @@ def thresholds_for(name: str, default: Thresholds, sections: Mapping[str, Thresh
     """A signal's own thresholds with its sections over them, which together must still be in order."""
     for section in sections_for(name, sections):
         default = section.over(default)
+    for _, enter, _ in default.steps():
+        if name in SHARES and enter > 1:
+            raise ConfigError(
+                f"signals.{name}: a share never reaches {enter:g}. Write '{enter:g}%', or 'off'"
+            )
     values = {"signals": {name: default.model_dump(exclude_none=True)}}
     return Settings.check(values, "With the thresholds that are left as they were").signals[name]
 

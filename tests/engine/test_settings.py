@@ -126,6 +126,12 @@ def test_thresholds_must_be_in_order_with_those_left_as_they_were(app, file, sig
         app.check()
 
 
+def test_a_percentage_without_its_sign_is_refused(app, file):
+    file.write_text("[signals.memory]\ncritical = 99")
+    with pytest.raises(ConfigError, match=r"signals.memory: a share never reaches 99. Write '99%'"):
+        app.check()
+
+
 async def test_a_variable_beats_the_file_for_a_signal_with_a_dash(app, file, monkeypatch):
     file.write_text("[signals.db-pool]\ndegraded = 100")
     monkeypatch.setenv("TIDEGATE_SIGNALS__DB_POOL__DEGRADED", "5")

@@ -9,7 +9,7 @@ from statistics import fmean
 import pytest
 
 from tests.rigs import Record, eventually, on
-from tidegate import ConfigError, Defer, Park, TidegateError
+from tidegate import App, ConfigError, Defer, Park, TidegateError
 from tidegate.broker import Replay
 from tidegate.clock import running_clock
 
@@ -18,6 +18,19 @@ from .support import Team, now, numbered, virtual
 
 def replayed(team):
     return sorted(int(call.body) for call in team.calls if call.is_replay)
+
+
+async def test_a_replay_does_not_drain_another_handlers_source():
+    app = App("memory://", group="shop")
+
+    @app.handler("orders")
+    async def order(body: bytes): ...
+
+    @app.handler("refunds")
+    async def refund(body: bytes): ...
+
+    with pytest.raises(ConfigError, match="'refunds' is a source of 'refund'"):
+        await app.replay("orders", queue="refunds")
 
 
 @on("memory", "kafka", "rabbitmq")

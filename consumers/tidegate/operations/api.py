@@ -189,7 +189,7 @@ class Operations:
         name: str | None = None,
     ) -> ReplayPlan:
         """Resolve and count a range, or find the one that `name` has. Nothing is stored or handled."""
-        naming.handler_of(self._app.handlers, source)
+        naming.check_backlog(self._app.handlers, source, queue)
         async with self._app.connected() as broker:
             return await replay_plan.plan(broker, source, name, since, until, offsets, queue)
 

@@ -25,6 +25,17 @@ def handlers_of(handlers: Sequence[Handler], source: str) -> list[Handler]:
     raise ConfigError(f"No handler reads {source!r}{suggestion(source, list(map(str, known)))}")
 
 
+def check_backlog(handlers: Sequence[Handler], source: str, queue: str | None) -> None:
+    """A replay drains its queue, so it must not take what other handlers are to get."""
+    own = handlers_of(handlers, source)
+    for handler in handlers:
+        if queue is not None and handler not in own and handler.reads(queue.strip()):
+            raise ConfigError(
+                f"The queue {queue!r} is a source of {handler.name!r}. "
+                f"Replaying it would give its messages to {own[0].name!r}, and remove them"
+            )
+
+
 def dependency_name(given: object, known: Collection[str], where: str = "") -> str:
     """Of a `Dependency` or a name, which must be among those known."""
     found = given.name if isinstance(given, Dependency) else str(given)

@@ -85,6 +85,9 @@ class Thresholds(Schema):
 
 _NAMES = {level.name.lower(): level for level in Level if level}
 
+SHARES = {"timeouts", "push_back", "refusals", "retry_ratio", "memory"}
+"""The signals that run from 0 to 1."""
+
 DEFAULTS: dict[str, Thresholds] = {
     # The limit itself holds latency at up to 2x, and ten times slower reads as 7x to 10x.
     "latency_ratio": Thresholds(elevated=3, degraded=5, severe=20),
