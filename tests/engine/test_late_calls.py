@@ -255,7 +255,7 @@ async def test_why_tells_permits_from_calls(app):
     late(app, db, pool.call)
     async with Harness(app) as harness:
         fill(harness, "a", 4000)
-        await asyncio.sleep(20)
+        await asyncio.sleep(20.03)  # Between ticks, since the permits that one adds are free for an instant.
         engine, question = harness.engine, Question(source="a")
         (route,) = engine.intakes["a"].routes
         assert any("on their way to a call" in text for _, text in _of_route(engine, route, question))
