@@ -140,7 +140,11 @@ class Lanes:
             # A new leader may not show all of its log yet.
             await asyncio.sleep(0.1)
             return
-        for records, stop in itertools.chain([([], chunk.start)], batches(progress.partition, chunk)):
+
+        def needed(start: int, stop: int) -> bool:
+            return bool(left.range_cardinality(start, stop) or progress.aside.range_cardinality(start, stop))
+
+        for records, stop in itertools.chain([([], chunk.start)], batches(progress.partition, chunk, needed)):
             found: dict[int, Record | None] = dict.fromkeys(itertools.takewhile(stop.__gt__, left))
             for record in records:
                 offset = record.offset

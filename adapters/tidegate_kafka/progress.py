@@ -52,6 +52,9 @@ class Progress:
             return records
         return [each for each in records if each.offset >= self.frontier or each.offset in self._unfinished]
 
+    def any_pending(self, start: int, stop: int) -> bool:
+        return stop > self.frontier or self._unfinished.range_cardinality(start, stop) > 0
+
     def next_pending(self, offset: int) -> int:
         """The first offset from this one on that may need delivering."""
         if offset >= self.frontier:

@@ -150,7 +150,7 @@ class Reader:
         """Open the next batch that has something to deliver."""
         while self._chunks:
             if self._batches is None:
-                self._batches = batches(self.partition, self._chunks[0])
+                self._batches = batches(self.partition, self._chunks[0], self.progress.any_pending)
             try:
                 records, stop = next(self._batches)
             except StopIteration:
@@ -161,6 +161,7 @@ class Reader:
                 continue
             except UnreadableError as error:
                 self._drop()
+                self._intake.wake()
                 if error.first < self.stop:
                     self._set_fault(str(error))
                 self._pause(_UNREADABLE_RETRY)

@@ -1,7 +1,7 @@
 """Fetching records, and decoding them a batch at a time."""
 
 import struct
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import google_crc32c
@@ -81,11 +81,14 @@ def to_chunk(cluster: Cluster, start: int, answer: Sequence[Any]) -> Chunk:
     return Chunk(start, stop, last_stable if cluster.isolation else high_watermark, data, aborted or ())
 
 
-def batches(partition: Partition, chunk: Chunk) -> Iterator[tuple[list[Record], int]]:
+def batches(
+    partition: Partition, chunk: Chunk, needed: Callable[[int, int], bool] | None = None
+) -> Iterator[tuple[list[Record], int]]:
     """Each batch's records from `chunk.start` on, with the offset after that batch.
 
-    Transaction markers and aborted batches come with no records. Of an unreadable batch, the records
-    before the bad one come first, and then `UnreadableError` is raised.
+    Transaction markers and aborted batches come with no records. So does a batch whose range of offsets
+    is not `needed`, which stays packed. Of an unreadable batch, the records before the bad one come first,
+    and then `UnreadableError` is raised.
     """
     position = chunk.start
     aborted = sorted(chunk.aborted, key=lambda each: each[1], reverse=True)
@@ -104,14 +107,16 @@ def batches(partition: Partition, chunk: Chunk) -> Iterator[tuple[list[Record], 
                 google_crc32c.value(chunk.data[start:at]) == checksum if version > 1 else batch.validate_crc()
             ):
                 raise BadChecksum
+            stop = max(position, batch.next_offset)
             while aborted and aborted[-1][1] <= batch.base_offset:
                 aborting.add(aborted.pop()[0])
             if batch.is_control_batch:
                 if any(ControlRecord.parse(marker.key) == ABORT_MARKER for marker in batch):
                     aborting.discard(batch.producer_id)
-            elif not (aborting and batch.is_transactional and batch.producer_id in aborting):
+            elif aborting and batch.is_transactional and batch.producer_id in aborting:
+                pass
+            elif needed is None or needed(position, stop):
                 records.extend(batch)
-            stop = max(position, batch.next_offset)
         except Exception as error:  # Each codec has its own.
             failure = error
             stop = max(position, records[-1].offset + 1) if records else position

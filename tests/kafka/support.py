@@ -34,14 +34,15 @@ async def put(rig, source, partition, bodies):
         await send
 
 
-async def put_unreadable(rig, topic):
-    """One batch for partition 0, in which the second of three records has a header name that is not UTF-8."""
+async def put_unreadable(rig, topic, partition=0):
+    """One batch, in which the second of three records has a header name that is not UTF-8."""
     builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 1000)
     for offset, (body, name) in enumerate([(b"before", "fine"), (b"bad", "XXXX"), (b"after", "fine")]):
         builder.append(offset, None, None, body, [(name, b"")])
     batch = builder.build().replace(b"XXXX", b"\xff" * 4)
     batch[17:21] = calc_crc32c(bytes(batch[21:])).to_bytes(4)
-    reply = await rig.producer.client.send(1, ProduceRequest(None, -1, 5000, [(topic, [(0, bytes(batch))])]))
+    request = ProduceRequest(None, -1, 5000, [(topic, [(partition, bytes(batch))])])
+    reply = await rig.producer.client.send(1, request)
     assert reply.topics[0][1][0][1] == 0
 
 

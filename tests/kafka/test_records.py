@@ -213,6 +213,63 @@ async def test_an_unreadable_batch_stops_its_own_partition_only(rig):
     assert bodies(await (await start(rig, source)).received(1)) == [b"next batch"]
 
 
+async def test_an_unreadable_batch_that_filled_the_buffer_holds_up_no_neighbour(rig):
+    source = await rig.source(partitions=4)
+    # The long poll of a side topic would wake the fetcher by chance, so another worker has those.
+    first = await start(rig, source)
+    await first.owning()
+    sink = await start(rig, source, settle=True, capacity=0)
+    bad, good = (partition.number for partition in (await sink.owning()).share.topic_ids)
+    intake = sink.assignment.intake
+    for body in numbered(5):
+        await put(rig, source, bad, [body])
+    await put_unreadable(rig, source, bad)
+    await put(rig, source, bad, [bytes(10_000)] * 200)
+    await sink.until(lambda: intake.buffered >= intake.budget + 1000)
+    buffered = intake.buffered
+    await put(rig, source, good, [b"buffered"])
+    await sink.until(lambda: intake.buffered > buffered)
+    await put(rig, source, good, [b"buffered too"])
+    await quiet()
+    await put(rig, source, good, [b"behind"])
+    await sink.subscription.backlog()
+
+    for sink.capacity in (7, 100):
+        sink.subscription.refill()
+        await asyncio.sleep(0.6)
+    assert Reason.UNREADABLE in sink.troubles
+    await put(rig, source, good, [b"later"])
+    await sink.until(lambda: b"later" in sink.bodies, timeout=reader._UNREADABLE_RETRY / 3)
+
+
+@pytest.mark.parametrize("again", ["recall", "restart"])
+async def test_reading_again_unpacks_no_finished_batch(rig, again):
+    source = await rig.source()
+    large = 20 << 20
+    async with producer(rig, compression_type="zstd", max_request_size=2 * large) as packer:
+        for body in (b"first", bytes(large), b"last"):
+            await packer.send_and_wait(source, body)
+    sink = await start(rig, source)
+    first, finished, last = await sink.received(3)
+    sink.settle(finished)
+
+    tracemalloc.start()
+    try:
+        if again == "recall":
+            assert sink.assignment.set_aside(b"lane", [first, last])
+            sink.assignment.recall(b"lane", 2)
+            await sink.received(5)
+        else:
+            await sink.broker.close()
+            sink = await start(rig, source)
+            await sink.received(2)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (sink.bodies[-2:], sink.lost) == ([b"first", b"last"], 0)
+    assert peak < large
+
+
 async def test_an_unreadable_batch_of_a_side_topic_is_passed_by_deleting_it(rig, monkeypatch):
     monkeypatch.setattr(reader, "_UNREADABLE_RETRY", 0.1)
     source = await rig.source()
