@@ -19,7 +19,7 @@ from tidegate_kafka.lanes import Lanes
 from tidegate_kafka.member import Member
 from tidegate_kafka.message import KafkaMessage, copy_headers
 from tidegate_kafka.progress import Progress
-from tidegate_kafka.protocol import READ_UNCOMMITTED, KafkaError, Partition
+from tidegate_kafka.protocol import READ_UNCOMMITTED, UNKNOWN_TOPIC, KafkaError, Partition
 from tidegate_kafka.reader import NO_STOP, CostlyReader, DelayReader, Reader
 from tidegate_kafka.state import State
 from tidegate_kafka.tasks import log
@@ -215,7 +215,7 @@ class KafkaAssignment:
         fault = None
         if checkpoint.size > STATE_BYTES:
             fault = f"Too many messages of {reader.partition} are unfinished, so reading waits for them"
-        elif isinstance(error, KafkaError) and not error.passing:
+        elif isinstance(error, KafkaError) and not error.passing and error.code != UNKNOWN_TOPIC:
             fault = str(error)
         if fault != reader.full:
             reader.full = fault

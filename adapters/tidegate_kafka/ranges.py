@@ -29,9 +29,13 @@ async def fix_start(cluster: Cluster, notes: Notes, source: str, *, was_missing:
 
 async def fix_replay(cluster: Cluster, notes: Notes, source: str, replay: Replay) -> Ranges:
     ranges = await notes.fix(f"replay/{replay.name}", lambda: _measure(cluster, source, replay))
+    check_replay(cluster, source, replay, ranges)
+    return ranges
+
+
+def check_replay(cluster: Cluster, source: str, replay: Replay, ranges: Ranges) -> None:
     if ranges.topic_id != cluster.topic(source).id:
         raise BrokerError(f"The topic {source!r} is newer than the replay {replay.name!r}. Use another name")
-    return ranges
 
 
 async def count(cluster: Cluster, notes: Notes, source: Source) -> int:

@@ -70,7 +70,10 @@ class Topology:
 
     def partitions(self, numbers: frozenset[int]) -> dict[Partition, str]:
         """What the owner of these partitions of the source reads, with the ids of the topics."""
-        if not self.prepared or self._cluster.topic_id(self.source.name) is None:
+        if not self.prepared or (topic_id := self._cluster.topic_id(self.source.name)) is None:
+            return {}
+        if self.source.replay and self._ranges and self._ranges.topic_id != topic_id:
+            # Its range went with the old topic, and an empty one would look complete.
             return {}
         found = [Partition(self.source.name, number) for number in sorted(numbers)]
         if 0 in numbers:
@@ -101,6 +104,8 @@ class Topology:
             await topics.ensure(cluster, [Spec(source.name, cluster.options.partitions, {}, {})])
         try:
             cluster.topic(source.name)
+            if source.replay and self._ranges:
+                ranges.check_replay(cluster, source.name, source.replay, self._ranges)
         except BrokerError as error:
             self.missing = str(error)
             return

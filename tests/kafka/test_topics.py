@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.contract.support import FAILED, REJECTED, bodies, numbered, parked
+from tests.contract.support import FAILED, REJECTED, bodies, numbered, parked, quiet
 from tests.rigs import eventually
 from tidegate.broker import Replay, Source
 from tidegate.errors import BrokerError, ConfigError
@@ -172,3 +172,39 @@ async def test_a_replay_that_cannot_be_read_says_why(rig):
     await rig.source(name=source)
     with pytest.raises(BrokerError, match="is newer than the replay"):
         await rig.subscribe(broker, Source(source, replay=Replay("fix")))
+
+
+async def test_a_replay_whose_source_is_recreated_says_so_and_does_not_look_complete(rig):
+    source = await rig.source()
+    broker = await rig.connect()
+    for body in numbered(5):
+        await broker.publish(source, body, None, [])
+    sink = await rig.subscribe(broker, Source(source, replay=Replay("fix")), read_ahead=1)
+    await sink.received(1)
+    await rig.delete(source)
+    await rig.source(name=source)
+
+    await sink.until(lambda: "is newer than the replay" in sink.troubles.get(Reason.MISSING_SOURCE, ""))
+    await sink.until(lambda: sink.assignment is None)
+    await quiet()
+    assert await sink.subscription.backlog() > 0
+
+
+async def test_a_source_that_is_deleted_under_running_work_is_only_reported_as_missing(rig):
+    source = await rig.source()
+    broker = await rig.connect()
+    await broker.publish(source, b"body", None, [])
+    sink = await rig.subscribe(broker, source)
+    (message,) = await sink.received(1)
+    reasons = set()
+
+    async def drain(assignment):
+        assignment.settle(message)
+        await eventually(lambda: assignment.checkpoints[0].error)
+        await quiet()
+        reasons.update(sink.troubles)
+
+    sink.on_revoke = drain
+    await rig.delete(source)
+    await sink.until(lambda: sink.assignment is None)
+    assert reasons == {Reason.MISSING_SOURCE}
