@@ -93,9 +93,6 @@ class BatchRoute(Route):
         assert isinstance(job, Batch)
         if not job.heads:
             return
-        for follower in job.followers:
-            # The key is released once, by its head.
-            follower.key = None
         first, *others = job.members
         super().succeeded(first, started, ended)
         self.handled += len(others)

@@ -1,7 +1,6 @@
 """The messages held under one assignment, and the order of their keys."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 
 from tidegate.broker import Assignment
@@ -27,23 +26,21 @@ class Holding:
         self.tasks: set[asyncio.Task[None]] = set()
         self._resume = resume
         self._refill = refill
-        self._followers: dict[bytes, deque[Job] | None] = {}
+        self._last: dict[bytes, Job] = {}
+        """The latest job of each key."""
 
     def admit(self, jobs: Sequence[Job]) -> None:
-        held, keys, size = self.held, self._followers, 0
+        held, last, size = self.held, self._last, 0
         for job in jobs:
             held[job] = None
             size += job.size
             key = job.key
             if key is not None:
-                if key in keys:
-                    followers = keys[key]
-                    if followers is None:
-                        keys[key] = deque((job,))
-                    else:
-                        followers.append(job)
+                job.follower = None
+                ahead = last.setdefault(key, job)
+                if ahead is not job:
+                    ahead.follower = last[key] = job
                     continue
-                keys[key] = None
             if job.history is None:
                 job.route.queue.push(job)
             else:
@@ -54,17 +51,17 @@ class Holding:
         self.assignment.settle(job.message)
         del self.held[job]
         self.bytes -= job.size
-        key = job.key
-        if key is not None:
-            followers = self._followers.get(key)
-            if followers:
-                head = followers.popleft()
-                if head.history is None:
-                    head.route.queue.push(head)
-                else:
-                    self._resume(head)
-            elif not self.ending:
-                del self._followers[key]
+        if job.key is not None:
+            head, job.follower = job.follower, None
+            if head is None:
+                if not self.ending:
+                    del self._last[job.key]
+            elif head.busy:
+                pass  # It is in the same batch.
+            elif head.history is None:
+                head.route.queue.push(head)
+            else:
+                self._resume(head)
         if job.lane is not None:
             job.lane.release()
         elif self.countdown > 0:
@@ -84,9 +81,8 @@ class Holding:
         chained: list[Job] = []
         count = len(heads)
         for head in heads:
-            followers = self._followers[head.key] if head.key is not None else None
-            while followers and count < size:
-                job = followers[0]
+            job = None if head.key is None else head.follower
+            while job is not None and count < size:
                 if job.route is not head.route or job.history is not None or 0 < job.company <= count:
                     break
                 if clears is not None and not clears(job):
@@ -94,14 +90,13 @@ class Holding:
                 size = min(size, job.company or size)
                 job.busy = True
                 head.queue.credit -= head.queue.cost
-                chained.append(followers.popleft())
-                count += 1
+                chained.append(job)
+                job, count = job.follower, count + 1
         return chained
 
     def unchain(self, jobs: Sequence[Job]) -> None:
-        for job in reversed(jobs):
-            if self.rest(job) and job.key is not None and (followers := self._followers[job.key]) is not None:
-                followers.appendleft(job)
+        for job in jobs:
+            self.rest(job)
 
     def remove(self, jobs: Collection[Job]) -> None:
         """Let go of jobs that are not busy. With each one must come all the later ones of its key."""
@@ -110,16 +105,20 @@ class Holding:
             self.bytes -= job.size
             if job.timer is not None:
                 job.timer.cancel()
-            if job.key is not None and not self.ending:
-                if followers := self._followers[job.key]:
-                    followers.pop()
-                else:
-                    del self._followers[job.key]
+            if job.key is not None:
+                job.follower = None
+                self._last.pop(job.key, None)
+        if jobs:
+            for job in self.held:
+                if job.key is not None and job.follower in jobs:
+                    job.follower, self._last[job.key] = None, job
         for route in {job.route for job in jobs}:
             route.discard(jobs)
 
     def end(self) -> None:
         """Start nothing more. What is busy stays held until it is settled or comes to rest."""
         self.ending = True
-        self._followers.clear()
         self.remove({job for job in self.held if not job.busy})
+        for job in self.held:
+            job.follower = None
+        self._last.clear()

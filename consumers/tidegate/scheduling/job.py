@@ -20,6 +20,7 @@ class Job:
         "body",
         "busy",
         "company",
+        "follower",
         "history",
         "holding",
         "key",
@@ -36,6 +37,8 @@ class Job:
     """The tenant's queue, from the time that the job is first ready."""
     behind: Job | None
     """The next one in that queue. Unset or `None` when there is none."""
+    follower: Job | None
+    """The next held job of its key. Unset if it has no key."""
 
     def __init__(
         self,
