@@ -151,3 +151,25 @@ async def test_a_stream_of_new_tenants_is_not_remembered_between_ticks(app):
         await harness.idle()
     assert len(known) == 5000
     assert max(known) == 1024
+
+
+@pytest.mark.parametrize(("keys", "size"), [(1, 10), (200, 10_000)])
+async def test_costly_messages_that_wait_in_place_hold_up_no_other_key(keys, size):
+    app, order = App("memory://", group="g", buffer_messages=500, buffer_bytes="1MB"), Order()
+
+    @app.handler("in", max_cost=5000)
+    async def handle(body: bytes, ctx: Context):
+        with order.running(ctx.message.key, int(body)):
+            await asyncio.sleep(0.001)
+
+    async with Harness(app) as harness:
+        harness.force_level("degraded")
+        for n in range(2000):
+            harness.put("in", str(n).ljust(10_000 if n < keys else size), key=n % keys)
+        for n in range(3):
+            harness.put("in", n, key="quiet")
+            await until(lambda: len(harness.handled) == len(harness.published("in")) - 2000, 15)
+            await harness.advance(10)
+        harness.force_level(None)
+        await until(lambda: harness.pending("in") == 0, 30)
+    order.check(2003)

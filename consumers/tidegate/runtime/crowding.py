@@ -50,7 +50,8 @@ class Crowding:
 
     def _relieve(self, lanes: Lanes, now: float, *, blocked: bool) -> None:
         """`blocked` is for a buffer in which nothing can start, and which cannot grow."""
-        intake, holding, relief = self._intake, lanes.holding, Relief(lanes)
+        intake, holding = self._intake, lanes.holding
+        relief = Relief(lanes, {job for screen in intake.screens for job in screen.waiting})
         if self._stuck_for >= _STUCK_TICKS:
             self._stuck_for = 0
             if intake.routes[0].handler.tenant is not None:

@@ -1,7 +1,7 @@
 """What to set aside when the buffer is stuck: the excess of the largest tenants, and of blocked keys."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from tidegate.scheduling.job import Job
 from tidegate.scheduling.lanes import KEY, TENANT, Lanes, lane_name
@@ -10,6 +10,8 @@ from tidegate.scheduling.lanes import KEY, TENANT, Lanes, lane_name
 _LEAST_EXCESS = 8
 # A shorter wait is over before a lane would have paid for itself.
 _LONG_WAIT = 5.0
+# Nobody knows when the level will allow a costly message, so its key is looked at again after this long.
+_COSTLY_WAIT = _LONG_WAIT + 1
 _MOST_TENANT_LANES = 1024
 # Each costs a few hundred bytes here, and an entry in the adapter's stored state.
 _MOST_LANES = 200_000
@@ -18,10 +20,11 @@ _MOST_LANES = 200_000
 class Relief:
     """One round of setting aside. `refused` says whether it ran out of lanes."""
 
-    def __init__(self, lanes: Lanes) -> None:
+    def __init__(self, lanes: Lanes, costly: Collection[Job]) -> None:
         self.moved: dict[Job, None] = {}
         self.refused = False
         self._lanes = lanes
+        self._costly = costly
         self._holding = lanes.holding
         self._open = lanes.holding.assignment.lanes
 
@@ -70,6 +73,8 @@ class Relief:
         for key, jobs in sorted(groups.items(), key=lambda item: -len(item[1])):
             head, name = jobs[0], lane_name(KEY, key)
             wait = head.history.due - wall if head.timer and head.history else 0.0
+            if head in self._costly:
+                wait = _COSTLY_WAIT
             if name in self._open:
                 if wait > _LONG_WAIT and all(job.lane and job.lane.name == name for job in jobs):
                     self._move(name, jobs, [], wait)
