@@ -48,6 +48,15 @@ class Invalid(Exception):
     """A message could not be decoded, or a selector failed on it. The cause says why."""
 
 
+def verdict(error: BaseException) -> BaseException:
+    """The one error that speaks for a task group's."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    leaves = [verdict(one) for one in error.exceptions]
+    real = [one for one in leaves if not isinstance(one, Defer | Overloaded)]
+    return next((one for one in real if isinstance(one, Park)), (real or leaves)[0])
+
+
 def _retry_after(value: DurationLike) -> float | None:
     with suppress(ValueError):
         return seconds(value)

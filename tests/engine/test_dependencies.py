@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidegate import App, Context, Refused, TidegateError
+from tidegate import App, Context, Defer, Overloaded, Park, Refused, TidegateError
 from tidegate.testing import Harness
 
 from .tools import Gauge, now, reasons, run_virtually, until
@@ -221,3 +221,25 @@ async def test_a_marked_call_does_not_cost_a_new_task(app):
             harness.put("a", b"x")
         await until(lambda: len(harness.handled) == 200, 5)
     assert len(tasks) < 20
+
+
+@pytest.mark.parametrize("outcome", [Park, Defer, Overloaded])
+async def test_an_outcome_from_a_task_group_inside_a_call_is_no_failure(app, outcome):
+    api = app.dependency("api")
+
+    async def request():
+        await asyncio.sleep(0.01)
+        raise outcome
+
+    @app.handler("in", uses=api)
+    async def handle(body: bytes):
+        async with api.call(), asyncio.TaskGroup() as group:
+            group.create_task(request())
+
+    async with Harness(app) as harness:
+        for _ in range(100):
+            harness.put("in", b"")
+        await harness.advance(0.9)
+        bulkhead = harness.engine.governor.bulkheads["api"]
+        assert not bulkhead.breaker.doubting
+        assert (bulkhead.limit < 10) == (outcome is Overloaded)

@@ -13,7 +13,7 @@ from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.dependencies.door import PATIENCE
 from tidegate.dependencies.place import WITHIN, Place
 from tidegate.errors import ConfigError, TidegateError
-from tidegate.outcomes import Defer, Park, Refused
+from tidegate.outcomes import Defer, Park, Refused, verdict
 from tidegate.overload.levels import PRIORITIES, Level, Priority
 from tidegate.settings import DependencySettings
 from tidegate.units import DurationLike, seconds
@@ -193,7 +193,7 @@ class Call:
                 bulkhead.door.away(self._away)
                 if self._run is not None:
                     self._run.call_succeeded(bulkhead)
-            elif isinstance(error, Park | Defer | Refused):
+            elif isinstance(error := verdict(error), Park | Defer | Refused):
                 pass
             elif self._run is not None:
                 self._run.call_failed(bulkhead, error, started)

@@ -4,7 +4,7 @@ import asyncio
 import math
 
 from tidegate.dependencies.bulkhead import Bulkhead
-from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused
+from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused, verdict
 from tidegate.overload.levels import Level
 from tidegate.scheduling.job import Job
 lazy from tidegate.runtime.workers import Workers
@@ -145,7 +145,7 @@ class Runner:
 
     def _failed(self, job: Job, error: BaseException, now: float) -> None:
         route = job.route
-        error = _verdict(error)
+        error = verdict(error)
         given_back = self.revoked or self._pool.closed
         if self.timed_out and not isinstance(error, Park | Defer | Overloaded):
             error = TimeoutError("the handler timed out").with_traceback(error.__traceback__)
@@ -164,12 +164,3 @@ class Runner:
             self.blame(job, run.interrupted[0], error, run.interrupted[1])
         elif run is None or not run.blamed:
             self.blame(job, job.route.whole_call, error, self.started)
-
-
-def _verdict(error: BaseException) -> BaseException:
-    """The one error that speaks for a task group's."""
-    if not isinstance(error, BaseExceptionGroup):
-        return error
-    leaves = [_verdict(one) for one in error.exceptions]
-    real = [one for one in leaves if not isinstance(one, Defer | Overloaded)]
-    return next((one for one in real if isinstance(one, Park)), (real or leaves)[0])
