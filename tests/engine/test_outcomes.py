@@ -1,9 +1,11 @@
 """Retries, parking, deadlines, timeouts and shutdown."""
 
 import asyncio
+import gc
 import itertools
 import threading
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -305,3 +307,21 @@ async def test_a_deferral_to_a_time_that_has_passed_costs_no_attempt(app, after)
         await harness.send("in", b"")
         await until(lambda: harness.handled, 0.5)
     assert (attempts, [one.reason for one in harness.deferred]) == ([1, 1], ["requested"])
+
+
+async def test_the_error_of_a_thread_that_outlives_a_middleware_is_not_logged(app, caplog):
+    @app.middleware
+    async def limit(ctx, call_next):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.02):
+                await call_next()
+
+    @app.handler("in")
+    def handle(body: str):
+        time.sleep(0.2)
+        raise ValueError(body)
+
+    async with Harness(app, virtual=False) as harness:
+        await harness.send("in", "SECRET")
+    gc.collect()
+    assert "SECRET" not in caplog.text

@@ -124,6 +124,7 @@ def _invoker(handler: Handler, threads: Threads, *, wrapped: bool) -> _Invoke:
             raise
         finally:
             runner.in_thread = False
+            running.cancel()  # Or asyncio would log an error that nobody read, with its text.
             del running
 
     async def call_plain(body: Any, job: Job) -> None:
