@@ -325,3 +325,30 @@ async def test_the_error_of_a_thread_that_outlives_a_middleware_is_not_logged(ap
         await harness.send("in", "SECRET")
     gc.collect()
     assert "SECRET" not in caplog.text
+
+
+@pytest.mark.parametrize("trouble", ["second timeout", "restart"])
+async def test_a_thread_keeps_its_key_however_middleware_cancels_it(app, trouble):
+    order, started = Order(), threading.Event()
+
+    @app.middleware
+    async def limit(ctx, call_next):
+        outer = 0.15 if trouble == "second timeout" else None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(outer), asyncio.timeout(0.1):
+                await call_next()
+
+    @app.handler("in")
+    def handle(number: int):
+        with order.running("k", number):
+            started.set()
+            time.sleep(0.5 if number == 1 else 0)
+
+    async with Harness(app, virtual=False) as harness:
+        harness.put("in", 1, key="k")
+        harness.put("in", 2, key="k")
+        await until(started.is_set, 20)
+        if trouble == "restart":
+            await harness.restart()
+        await until(lambda: 2 in order.finished["k"], 20)
+    assert not order.overlaps

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -119,8 +120,9 @@ def _invoker(handler: Handler, threads: Threads, *, wrapped: bool) -> _Invoke:
             return await (asyncio.shield(running) if wrapped else running)
         except asyncio.CancelledError:
             # A middleware's timeout cannot stop the thread either, so it too must keep the key.
-            if not job.holding.ending:
-                await asyncio.wait([running])
+            while not (running.done() or runner.given_back):
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([running])
             raise
         finally:
             runner.in_thread = False

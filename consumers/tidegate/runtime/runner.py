@@ -92,6 +92,10 @@ class Runner:
         # A stop forgets the job, though its thread goes on.
         return self._left_running and (self.job is not None or self._pool.closed)
 
+    @property
+    def given_back(self) -> bool:
+        return self.revoked or self._pool.closed
+
     def run(self) -> Run | None:
         if self._run is None and self.job is not None:
             self._run = Run(self, self.job)
@@ -146,7 +150,7 @@ class Runner:
     def _failed(self, job: Job, error: BaseException, now: float) -> None:
         route = job.route
         error = verdict(error)
-        given_back = self.revoked or self._pool.closed
+        given_back = self.given_back
         if self.timed_out and not isinstance(error, Park | Defer | Overloaded):
             error = TimeoutError("the handler timed out").with_traceback(error.__traceback__)
         if not (given_back or self._blamed or isinstance(error, Park | Defer | Refused | Invalid)):
