@@ -93,3 +93,21 @@ async def test_batches_ride_out_an_outage_and_regain_their_size(app, error):
         await harness.idle()
     assert sum(-20 < at < 0 for at, _ in sizes) <= 100
     assert 50 in [size for at, size in sizes if at > 0]
+
+
+async def test_a_batch_is_not_told_of_attempts_that_were_refunded(app):
+    attempts = []
+
+    @app.handler("in", batch_size=10, batch_wait=0, retry=Retry(wait=lambda state: 0.5))
+    async def handle(items: list[int], ctx: Context):
+        if now() < healed:
+            raise OSError
+        attempts.append(ctx.attempt)
+
+    async with Harness(app) as harness:
+        healed = now() + 20
+        for n in range(100):
+            harness.put("in", n, key=n)
+            await harness.advance(0.05)
+        await until(lambda: harness.pending("in") == 0, 60)
+    assert set(attempts) == {1}

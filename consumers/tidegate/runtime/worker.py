@@ -91,7 +91,8 @@ class Worker(Runner):
         for member in job.members:
             if member.history is not None:
                 member.history = route.blame.refunded(member, member.history)
-        if job.history is not None and job.history.first_failed:
+        job.history = next(member.history for member in job.members if member.history)
+        if job.history.first_failed:
             for bulkhead in route.bulkheads:
                 bulkhead.calls.retries += 1
         if not any(member.history and member.history.deaths for member in job.members):
