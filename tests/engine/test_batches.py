@@ -111,3 +111,16 @@ async def test_a_batch_is_not_told_of_attempts_that_were_refunded(app):
             await harness.advance(0.05)
         await until(lambda: harness.pending("in") == 0, 60)
     assert set(attempts) == {1}
+
+
+async def test_the_tenant_is_not_that_of_an_item_that_was_left_out(app):
+    seen = []
+
+    @app.handler("in", batch_size=2, tenant="header:tenant")
+    async def handle(items: list[int], ctx: Context):
+        seen.append((items, ctx.tenant))
+
+    async with Harness(app) as harness:
+        harness.put("in", "junk", headers={"tenant": "a"})
+        await harness.send("in", 1, headers={"tenant": "b"})
+    assert seen == [([1], "b")]

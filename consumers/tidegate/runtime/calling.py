@@ -68,7 +68,7 @@ def caller(
         for job in batch.leave_out(invalid):
             settlement.failed(job, invalid[job])
         if members := batch.members:
-            batch.message = members[0].message
+            batch.message, batch.tenant = members[0].message, members[0].tenant
             await invoke([bodies[job] for job in members], batch)
 
     if batched or handler.decodes_later:
