@@ -6,6 +6,7 @@ import pytest
 from tenacity import stop_after_attempt
 
 from tidegate import Context, Overloaded, Park, Retry
+from tidegate.telemetry.status import status
 from tidegate.testing import Harness
 
 from .tools import bodies, now, reasons, until
@@ -124,3 +125,20 @@ async def test_the_tenant_is_not_that_of_an_item_that_was_left_out(app):
         harness.put("in", "junk", headers={"tenant": "a"})
         await harness.send("in", 1, headers={"tenant": "b"})
     assert seen == [([1], "b")]
+
+
+async def test_the_count_of_admitted_messages_never_falls(app):
+    counts = []
+
+    async def decode(body):
+        counts.append(status(app.engine).sources[0].admitted)
+        return int(body)
+
+    @app.handler("in", batch_size=2, decoder=decode)
+    async def handle(items: list[int]): ...
+
+    async with Harness(app) as harness:
+        harness.put("in", "junk")
+        await harness.send("in", 1)
+        counts.append(status(app.engine).sources[0].admitted)
+    assert counts == [2, 2, 2]

@@ -67,6 +67,7 @@ def caller(
             return
         for job in batch.leave_out(invalid):
             settlement.failed(job, invalid[job])
+        batch.route.unfinished += batch.size - len(batch.members)
         if members := batch.members:
             batch.message, batch.tenant = members[0].message, members[0].tenant
             await invoke([bodies[job] for job in members], batch)
