@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from tidegate import App, ConfigError, Context, Message, Router
 from tidegate.testing import Harness
 
-from .tools import Order, bodies, reasons
+from .tools import Order, bodies, reasons, until
 
 
 class Charge(BaseModel):
@@ -382,3 +382,19 @@ async def test_a_pattern_that_matches_nothing_yet_is_reported_once(app, caplog):
     assert (await app.examine()).unmatched == [r"orders\..+"]
     async with app.running():
         assert "Running no source yet in group" in caplog.text
+
+
+async def test_a_decoder_that_is_cancelled_from_elsewhere_is_tried_again(app):
+    errors = [asyncio.CancelledError()]
+
+    async def decode(body):
+        if errors:
+            raise errors.pop()
+        return {"id": 1}
+
+    @app.handler("in", decoder=decode, order_by="body:id")
+    async def handle(body): ...
+
+    async with Harness(app) as harness:
+        harness.put("in", b"")
+        await until(lambda: harness.handled, 5)

@@ -199,5 +199,11 @@ class Intake:
         return True
 
     async def _try_decoding(self, message: Message) -> object:
-        async with asyncio.timeout(self.routes[0].settings.timeout):
-            return await self.routes[0].handler.decode(message)
+        try:
+            async with asyncio.timeout(self.routes[0].settings.timeout):
+                return await self.routes[0].handler.decode(message)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            # What it awaited was cancelled, such as a request to the registry that others share.
+            raise RuntimeError("the decoder was cancelled") from error
