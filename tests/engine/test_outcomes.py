@@ -352,3 +352,21 @@ async def test_a_thread_keeps_its_key_however_middleware_cancels_it(app, trouble
             await harness.restart()
         await until(lambda: 2 in order.finished["k"], 20)
     assert not order.overlaps
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_generator_exit_is_an_error_like_any_other(app, wrapped):
+    errors = [GeneratorExit()]
+
+    async def handle(body: bytes):
+        if errors:
+            raise errors.pop()
+
+    def wrapper(body: bytes):
+        return handle(body)
+
+    app.handler("in")(wrapper if wrapped else handle)
+    async with Harness(app) as harness:
+        harness.put("in", b"", key="k")
+        await until(lambda: harness.handled, 5)
+    assert reasons(harness.deferred) == ["error"]

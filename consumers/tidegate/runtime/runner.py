@@ -143,6 +143,10 @@ class Runner:
     def _cancel(self) -> None:
         raise NotImplementedError
 
+    def _destroyed(self) -> bool:
+        """Whether an error comes from the collector closing the task, rather than from its handler."""
+        return asyncio.current_task(self._pool.loop) is not self.task
+
     def _release(self, job: Job, elapsed: float) -> None:
         job.route.release(job, elapsed, self._run.handed_over if self._run else ())
         self.job = self._run = None

@@ -93,9 +93,9 @@ class ThreadRunner(Runner):
                 await self.wait_for_lease(job)
                 result = job.route.call(job)
             await result
-        except GeneratorExit:
-            raise
         except BaseException as error:
+            if self._destroyed():
+                raise
             self._ended(None, error, now() - self.started)
         else:
             self._ended(None, None, now() - self.started)

@@ -61,9 +61,9 @@ class Worker(Runner):
                     await route.call(job)
                 else:
                     await self._call_again(job)
-            except GeneratorExit, KeyboardInterrupt:
-                raise
             except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) or self._destroyed():
+                    raise
                 self._failed(job, error, clock())
                 now, job = clock(), None
             else:
