@@ -398,3 +398,23 @@ async def test_a_decoder_that_is_cancelled_from_elsewhere_is_tried_again(app):
     async with Harness(app) as harness:
         harness.put("in", b"")
         await until(lambda: harness.handled, 5)
+
+
+async def test_a_context_variable_that_cannot_be_compared_costs_no_permit(app):
+    class Array:
+        def __eq__(self, other):
+            raise ValueError("the truth value of an array is ambiguous")
+
+        __hash__ = None
+
+    weights = contextvars.ContextVar("weights")
+    weights.set(Array())
+
+    @app.handler("in", max_concurrency=1)
+    async def handle(body: bytes):
+        weights.set(Array())
+
+    async with Harness(app) as harness:
+        for _ in range(3):
+            harness.put("in", b"")
+        await until(lambda: len(harness.handled) == 3, 5)

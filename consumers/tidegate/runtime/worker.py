@@ -71,7 +71,10 @@ class Worker(Runner):
                 self.job = None
                 route.succeeded(job, self.started, now)
             # What a handler left behind must not reach the next message, so a new worker takes over.
-            if task.cancelling() or context != clean:
+            try:
+                if task.cancelling() or context != clean:
+                    self.spoiled = True
+            except Exception:  # Some values refuse to be compared, as arrays do.
                 self.spoiled = True
             if job is not None:
                 if turn == pool.turn and now <= pool.slice_ends and self._run is None and not self.spoiled:
