@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from opentelemetry import baggage, context, trace
@@ -162,3 +163,26 @@ asyncio.run(app.run())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.returncode) == ("[] False\n", 0), done.stderr
+
+
+@virtual
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (ExceptionGroup("", [Defer(60), Defer(60)]), "requested"),
+        (ExceptionGroup("", [OSError(), Park()]), "rejected"),
+        (None, "timeout"),
+    ],
+)
+async def test_a_span_agrees_with_what_became_of_the_message(app, memory, spans, error, reason):
+    @app.handler("s", timeout=1)
+    async def handle(body: bytes):
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0 if error else 60)
+        raise error or OSError("the connection was closed")
+
+    memory.append("s", b"")
+    async with app.running():
+        await asyncio.sleep(1.5)
+        assert [why for _, why in app.engine.intakes["s"].tally.counts] == [reason]
+    assert [one.attributes["tidegate.reason"] for one in spans()] == [reason]

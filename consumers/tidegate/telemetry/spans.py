@@ -13,7 +13,7 @@ from tidegate.broker import Broker
 from tidegate.context import Context
 from tidegate.dependencies.dependency import RUNNER
 from tidegate.message import Message
-from tidegate.outcomes import Defer, Overloaded, Park, Refused
+from tidegate.outcomes import Defer, Overloaded, Park, Refused, verdict
 from tidegate.reasons import Reason
 from tidegate.runtime.calling import Middleware
 from tidegate.runtime.worker import Worker
@@ -94,17 +94,19 @@ def _span(name: str, kind: SpanKind, attributes: dict[str, Any], links: list[Lin
         try:
             yield
         except BaseException as error:
-            _note(span, error)
+            _note(span, kind, error)
             raise
 
 
-def _note(span: Span, error: BaseException) -> None:
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    if isinstance(error, asyncio.CancelledError) and isinstance(worker := RUNNER.get(), Worker):
+def _note(span: Span, kind: SpanKind, error: BaseException) -> None:
+    error = verdict(error)
+    # A client may turn its cancellation into an error of its own, and a thread is never cancelled.
+    ends_run = kind is SpanKind.CONSUMER or isinstance(error, asyncio.CancelledError)
+    if ends_run and isinstance(worker := RUNNER.get(), Worker):
         if worker.revoked:
             return
-        error = TimeoutError() if worker.timed_out else error
+        if worker.timed_out and not isinstance(error, Park | Defer | Overloaded):
+            error = TimeoutError()
     usual = Reason.TIMEOUT if isinstance(error, TimeoutError) else Reason.ERROR
     reason = next((reason for kind, reason in _ASKED_FOR if isinstance(error, kind)), usual)
     span.set_attribute("tidegate.reason", reason.value)
