@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 
 import pytest
 from opentelemetry import baggage, context, trace
@@ -186,3 +187,21 @@ async def test_a_span_agrees_with_what_became_of_the_message(app, memory, spans,
         await asyncio.sleep(1.5)
         assert [why for _, why in app.engine.intakes["s"].tally.counts] == [reason]
     assert [one.attributes["tidegate.reason"] for one in spans()] == [reason]
+
+
+@virtual
+async def test_a_frozen_error_reaches_the_retry_policy_unchanged(app, memory, spans):
+    @dataclass(frozen=True)
+    class Declined(Exception):
+        code: int
+
+    seen = []
+
+    @app.handler("s", retry=Retry(retry=lambda state: seen.append(state.outcome.exception())))
+    async def handle(body: bytes):
+        raise Declined(51)
+
+    memory.append("s", b"")
+    async with app.running():
+        await eventually(lambda: seen)
+    assert seen == [Declined(51)]

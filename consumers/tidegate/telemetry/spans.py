@@ -1,8 +1,7 @@
 """Spans by OpenTelemetry's messaging conventions. They hold no payload, key, header or exception text."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -52,7 +51,7 @@ def processing(broker: Broker, group: str) -> Middleware:
             attributes["messaging.batch.message_count"] = len(messages)
         token = context.attach(parent)
         try:
-            with _span(f"process {source}", SpanKind.CONSUMER, attributes, links):
+            with _Current(f"process {source}", SpanKind.CONSUMER, attributes, links):
                 return await call_next()
         finally:
             context.detach(token)
@@ -66,7 +65,7 @@ async def send(
     # A context that the caller put in the headers, as an outbox does, is the message's own and stays.
     links = _links(_extract(headers), {})
     kind = SpanKind.CLIENT if links else SpanKind.PRODUCER
-    with _span(f"send {target}", kind, _attributes(_system(broker), "send", target), links):
+    with _Current(f"send {target}", kind, _attributes(_system(broker), "send", target), links):
         carrier: dict[str, str] = {}
         if not links:
             propagate.inject(carrier)
@@ -81,21 +80,22 @@ def _tracer(provider: trace.TracerProvider) -> trace.Tracer:
     return provider.get_tracer("tidegate")
 
 
-@contextmanager
-def _span(name: str, kind: SpanKind, attributes: dict[str, Any], links: list[Link]) -> Iterator[None]:
-    with _tracer(trace.get_tracer_provider()).start_as_current_span(
-        name,
-        kind=kind,
-        attributes=attributes,
-        links=links,
-        record_exception=False,
-        set_status_on_exception=False,
-    ) as span:
-        try:
-            yield
-        except BaseException as error:
-            _note(span, kind, error)
-            raise
+class _Current:
+    """A span that is current for a block. `contextmanager` would fail on an error that is frozen."""
+
+    def __init__(self, name: str, kind: SpanKind, attributes: dict[str, Any], links: list[Link]) -> None:
+        tracer = _tracer(trace.get_tracer_provider())
+        self._span = tracer.start_span(name, kind=kind, attributes=attributes, links=links)
+        self._kind = kind
+
+    def __enter__(self) -> None:
+        self._token = context.attach(trace.set_span_in_context(self._span))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        context.detach(self._token)
+        if error is not None:
+            _note(self._span, self._kind, error)
+        self._span.end()
 
 
 def _note(span: Span, kind: SpanKind, error: BaseException) -> None:
