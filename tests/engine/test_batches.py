@@ -142,3 +142,19 @@ async def test_the_count_of_admitted_messages_never_falls(app):
         await harness.send("in", 1)
         counts.append(status(app.engine).sources[0].admitted)
     assert counts == [2, 2, 2]
+
+
+async def test_push_back_for_a_mixed_batch_holds_back_no_tenant(app):
+    @app.handler("in", batch_size=2, tenant="header:tenant")
+    async def handle(items: list[int]):
+        if items == [0, 1]:
+            await asyncio.sleep(0.1)
+            raise Overloaded(30)
+        await asyncio.sleep(items[0])
+
+    async with Harness(app) as harness:
+        for n, tenant in [(100, "c"), (101, "d"), (0, "a"), (1, "b")]:
+            harness.put("in", n, headers={"tenant": tenant})
+        await harness.advance(5)
+        harness.put("in", 2, headers={"tenant": "a"})
+        await until(lambda: bodies(harness.handled) == [b"2"], 5)

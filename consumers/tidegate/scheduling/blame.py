@@ -39,8 +39,13 @@ class Blame:
 
     def failed(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
         now, tenant = self._clock.now(), job.tenant
+        if any(member.tenant != tenant for member in job.members):
+            tenant = None
         if isinstance(error, Overloaded):
-            self._push_back(job, bulkhead, error.retry_after, started)
+            if tenant is None:
+                bulkhead.pushed_back(started, error.retry_after)
+            else:
+                self._push_back(job, bulkhead, error.retry_after, started)
             return
         history, message = job.history, job.message
         witness = Witness(
@@ -97,9 +102,6 @@ class Blame:
 
     def _push_back(self, job: Job, bulkhead: Bulkhead, retry_after: float | None, started: float) -> None:
         now, tenant = self._clock.now(), job.tenant
-        if tenant is None:
-            bulkhead.pushed_back(started, retry_after)
-            return
         other, at = self._last_push_back
         self._last_push_back = tenant, now
         # One tenant that is told when to come back has a full endpoint of its own: others need not slow down.
