@@ -77,6 +77,9 @@ class Bulkhead:
         ):
             self.reservation, self.guarded = reservation, True
 
+    def is_pushing_back(self, now: float) -> bool:
+        return now < self._paused_until
+
     def wanted_above(self, rank: int, now: float) -> bool:
         return rank > 0 and now - max(self.wanted[:rank]) < WANTED_FOR
 
@@ -182,7 +185,7 @@ class Bulkhead:
             self._line.tidy()
             self._line.serve(self._grant)
             self.calls.saturated = self.in_flight >= self.limit
-        shut = self.breaker.is_open or now < self._paused_until
+        shut = self.breaker.is_open or self.is_pushing_back(now)
         self.guarded = bool(shut or self.bucket or self._line.waiters or self.reservation)
         return calls
 

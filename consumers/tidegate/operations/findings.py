@@ -155,13 +155,8 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
             full = f"{bulkhead.name!r} is full: {bulkhead.in_flight} at once, {limit}."
             spare = f"The replay keeps to what live work leaves spare: {bulkhead.in_flight} at once."
             yield "concurrency", (spare if bulkhead.name == THROTTLE else full) + took
-        elif waits and is_pushing_back(bulkhead, now):
+        elif waits and bulkhead.is_pushing_back(now):
             yield Reason.OVERLOADED, f"{bulkhead.name!r} is pushing back, so calls to it are spaced out."
-
-
-def is_pushing_back(bulkhead: Bulkhead, now: float) -> bool:
-    """With its breaker closed, only that and the rate keep out a call that is above every priority."""
-    return not bulkhead.admits(now, -1) and bulkhead.rate_limited < now
 
 
 def _cause(engine: Engine, route: Route) -> str:

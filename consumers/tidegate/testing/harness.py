@@ -10,7 +10,6 @@ from tidegate.app import App
 from tidegate.dependencies.calls import TICK
 from tidegate.errors import BrokerError, TidegateError
 from tidegate.message import Message
-from tidegate.operations.findings import is_pushing_back
 from tidegate.operations.naming import handler_of
 from tidegate.overload.levels import Level, LevelName, level_named
 from tidegate.publishing import Headers, encode_body, encode_headers
@@ -154,7 +153,7 @@ class Harness(Recording):
     def _busy(self, *, stalled: bool) -> bool:
         engine, now = self.engine, self.engine.clock.now()
         ready = any(
-            not (stalled and any(is_pushing_back(bulkhead, now) for bulkhead in route.bulkheads))
+            not (stalled and any(bulkhead.is_pushing_back(now) for bulkhead in route.bulkheads))
             for route in engine.routes
             if (route.queue.ring or route.retries) and not route.paused and not route.breaker_open
         )
