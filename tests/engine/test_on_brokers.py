@@ -145,3 +145,29 @@ async def test_a_loop_that_starts_tasks_eagerly_changes_nothing(rig, caplog):
     order.check(400)
     assert await rig.unsettled(source) == 0
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@real
+@pytest.mark.parametrize("order_by", [None, "key"])
+async def test_an_outage_of_one_handler_holds_up_no_other_of_its_source(rig, order_by):
+    source, order, paid, broken = await rig.source(), Order(), [], True
+    mails = [Record(b"%d" % n, b"%d" % (n % 4), [("type", b"mail")]) for n in range(3000)]
+    await rig.produce(source, [*mails, Record(b"0", b"payer", [("type", b"payment")])])
+    app = App(rig.broker(), group=rig.group, buffer_messages=500)
+
+    @app.handler(source, route_by="header:type", when="mail", order_by=order_by)
+    async def mail(n: int, ctx: Context):
+        with order.running(ctx.message.key if order_by else n, n):
+            if broken:
+                raise OSError
+
+    @app.handler(source, route_by="header:type", when="payment", order_by=order_by)
+    async def pay(n: int):
+        paid.append(n)
+
+    async with app.running():
+        await eventually(lambda: paid)
+        broken = False
+        await eventually(lambda: sum(map(len, order.finished.values())) >= 3000)
+    order.check(3000)
+    assert await rig.unsettled(source) == 0

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from tenacity import stop_after_attempt, wait_fixed
 
-from tidegate import Defer, Overloaded, Retry
+from tidegate import App, Context, Defer, Overloaded, Retry
 from tidegate.testing import Harness
 
-from .tools import now, until
+from .tools import Order, now, until
 
 
 def count(harness, source):
@@ -119,3 +119,37 @@ async def test_a_buggy_handler_does_not_open_the_breaker_of_a_dependency_that_se
             assert count(harness, "well") == sent
     assert "Breaker of 'db' opened" not in caplog.text
     assert caplog.text.count("Breaker of 'handler:buggy' opened") == 1
+
+
+@pytest.mark.parametrize("tenant", [None, "header:tenant"])
+@pytest.mark.parametrize("keys", [0, 3, 2000])
+@pytest.mark.parametrize("stall", ["pause", "outage"])
+async def test_a_stalled_handler_holds_up_no_other_of_its_source(stall, keys, tenant):
+    app, order, stalled = App("memory://", group="g", buffer_messages=1000), Order(), True
+    paid = []
+
+    @app.handler("in", route_by="header:type", when="mail", tenant=tenant, priority="optional")
+    async def mail(n: int, ctx: Context):
+        with order.running(ctx.message.key or n, n):
+            await asyncio.sleep(0.001)
+            if stalled:
+                raise OSError
+
+    @app.handler("in", route_by="header:type", when="payment", tenant=tenant)
+    async def pay(n: int):
+        paid.append(n)
+
+    async with Harness(app) as harness:
+        harness.force_level("degraded" if stall == "pause" else None)
+        for n in range(4000):
+            key = n % keys if keys else None
+            harness.put("in", n, key=key, headers={"type": "mail", "tenant": str((n if key is None else key) % 3)})
+        for n in range(3):
+            harness.put("in", n, key="payer", headers={"type": "payment", "tenant": str(n)})
+            await until(lambda: n in paid, 15)  # noqa: B023
+            await harness.advance(5)
+        stalled = False
+        harness.force_level(None)
+        await until(lambda: harness.pending("in") == 0, 60)
+        assert not harness.parked
+    order.check(4000)

@@ -20,7 +20,9 @@ class Crowding:
         self._stuck_for = 0
 
     def tick(self, lanes: Lanes, now: float, rate: float) -> None:
-        intake, window, routes = self._intake, self._intake.window, self._intake.routes
+        intake, window = self._intake, self._intake.window
+        # Handlers that cannot run make way for the source's others.
+        routes = [one for one in intake.routes if not (one.paused or one.breaker_open)] or intake.routes
         out_of_bytes = lanes.holding.bytes > 0.8 * intake.byte_cap
         full = out_of_bytes or self._mostly_waiting(len(lanes.holding.held))
         ready = any((route.queue.ring or route.retries) and not route.paused for route in routes)
@@ -40,7 +42,8 @@ class Crowding:
         if not full:
             intake.trouble(Reason.LANES_FULL, None)
         if all(lane is None for _, lane in intake.undecoded):
-            self._relieve(lanes, now, blocked=not ready and (out_of_bytes or window.size >= window.cap))
+            blocked = not ready and (out_of_bytes or window.size >= window.cap)
+            self._relieve(lanes, now, [one for one in intake.routes if one not in routes], blocked=blocked)
 
     def _mostly_waiting(self, held: int) -> bool:
         intake = self._intake
@@ -48,12 +51,13 @@ class Crowding:
         running_from_source = running * intake.from_source / max(1, held)
         return intake.from_source - running_from_source > 0.4 * max(1, intake.window.size - running)
 
-    def _relieve(self, lanes: Lanes, now: float, *, blocked: bool) -> None:
+    def _relieve(self, lanes: Lanes, now: float, stalled: list[Route], *, blocked: bool) -> None:
         """`blocked` is for a buffer in which nothing can start, and which cannot grow."""
         intake, holding = self._intake, lanes.holding
-        relief = Relief(lanes, {job for screen in intake.screens for job in screen.waiting})
+        relief = Relief(lanes, {job for screen in intake.screens for job in screen.waiting}, stalled)
         if self._stuck_for >= _STUCK_TICKS:
             self._stuck_for = 0
+            relief.of_stalled(holding.held)
             if intake.routes[0].handler.tenant is not None:
                 relief.of_tenants()
                 if not relief.moved:
@@ -63,7 +67,9 @@ class Crowding:
         for lane in list(lanes.tenants.values()):
             if lane.held and now - lane.moved_at > _STALLED_LANE and holding.assignment.lanes.get(lane.name):
                 lane.moved_at = now
-                relief.of_keys([job for job in holding.held if job.lane is lane])
+                recalled = [job for job in holding.held if job.lane is lane]
+                relief.of_stalled(recalled)
+                relief.of_keys(recalled)
         if relief.moved:
             intake.forget_released()
         if relief.refused:

@@ -4,27 +4,32 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from tidegate.scheduling.job import Job
-from tidegate.scheduling.lanes import KEY, TENANT, Lanes, lane_name
+from tidegate.scheduling.lanes import KEY, TENANT, Lanes, keyless_lane, lane_name
+from tidegate.scheduling.route import Route
 
 # Fewer messages than this are not worth a lane, unless there is room for so few.
 _LEAST_EXCESS = 8
 # A shorter wait is over before a lane would have paid for itself.
 _LONG_WAIT = 5.0
-# Nobody knows when the level will allow a costly message, so its key is looked at again after this long.
-_COSTLY_WAIT = _LONG_WAIT + 1
+# Nobody knows when a message that is held back will run, so its key is looked at again after this long.
+_OPEN_WAIT = _LONG_WAIT + 1
 _MOST_TENANT_LANES = 1024
 # Each costs a few hundred bytes here, and an entry in the adapter's stored state.
 _MOST_LANES = 200_000
 
 
 class Relief:
-    """One round of setting aside. `refused` says whether it ran out of lanes."""
+    """One round of setting aside. `refused` says whether it ran out of lanes.
 
-    def __init__(self, lanes: Lanes, costly: Collection[Job]) -> None:
+    `costly` jobs wait for a lower level. `stalled` routes are paused, or wait out an outage.
+    """
+
+    def __init__(self, lanes: Lanes, costly: Collection[Job], stalled: Collection[Route]) -> None:
         self.moved: dict[Job, None] = {}
         self.refused = False
         self._lanes = lanes
         self._costly = costly
+        self._stalled = stalled
         self._holding = lanes.holding
         self._open = lanes.holding.assignment.lanes
 
@@ -61,6 +66,18 @@ class Relief:
                 self._move(lane_name(TENANT, tenant), excess, ahead)
         self._finish()
 
+    def of_stalled(self, among: Iterable[Job]) -> None:
+        """Set aside the jobs of stalled routes that have no key to go with."""
+        groups: dict[bytes, list[Job]] = defaultdict(list)
+        for job in among:
+            if job.route in self._stalled and job.key is None and not job.busy:
+                name = keyless_lane(job.route.handler.name, job.tenant)
+                if job.lane is None or job.lane.name != name:
+                    groups[name].append(job)
+        for name, jobs in sorted(groups.items(), key=lambda item: -len(item[1])):
+            self._move(name, jobs, [])
+        self._finish()
+
     def of_keys(self, among: Iterable[Job]) -> None:
         """Open lanes for those keys of `among` that wait long, or have many messages behind a busy one."""
         keys = {job.key for job in among} - {None}
@@ -73,13 +90,11 @@ class Relief:
         for key, jobs in sorted(groups.items(), key=lambda item: -len(item[1])):
             head, name = jobs[0], lane_name(KEY, key)
             wait = head.history.due - wall if head.timer and head.history else 0.0
-            if head in self._costly:
-                wait = _COSTLY_WAIT
+            if head in self._costly or (head.route in self._stalled and not head.busy):
+                wait = max(wait, _OPEN_WAIT)
             if name in self._open:
                 if wait > _LONG_WAIT and all(job.lane and job.lane.name == name for job in jobs):
                     self._move(name, jobs, [], wait)
-            elif len(self._open) >= _MOST_LANES:
-                self.refused = True
             elif wait > _LONG_WAIT:
                 self._move(name, jobs, [], wait)
             elif len(jobs) >= least and (head.busy or head.timer):
@@ -90,6 +105,7 @@ class Relief:
 
     def _move(self, name: bytes, jobs: list[Job], ahead: list[Job], sleep: float = 0.0) -> None:
         opening = name not in self._open
+        self.refused |= opening and len(self._open) >= _MOST_LANES
         if opening and self.refused:
             return
         if self._lanes.move(name, jobs, ahead, sleep):

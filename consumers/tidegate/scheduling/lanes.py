@@ -29,6 +29,11 @@ def lane_name(kind: bytes, name: bytes | None) -> bytes:
     return kind + b":" + name if len(name) <= _LONGEST_NAME else kind + b"#" + hashlib.sha256(name).digest()
 
 
+def keyless_lane(handler: str, tenant: bytes | None) -> bytes:
+    """For what a tenant has for one handler with no key. It is the last on their way, like a key's."""
+    return lane_name(KEY + b"-", b"%b\0%b" % (handler.encode(), tenant or b""))
+
+
 class Lane:
     __slots__ = ("held", "moved_at", "name", "opened_at", "owner", "released", "share", "size")
 
