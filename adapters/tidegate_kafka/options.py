@@ -21,6 +21,8 @@ from tidegate.units import Duration, PositiveDuration
 Address = tuple[str, int]
 
 _DEFAULT_PORT = 9092
+# The protocol has 31 bits for milliseconds, which is nearly 25 days.
+_Timeout = Annotated[PositiveDuration, Field(le=24 * 86400)]
 # In 1973. Below it is every date that is written as one number, such as 20260101.
 _LEAST_SECONDS = 1e8
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")
@@ -74,12 +76,12 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", arbitrary_types_allowed=True)
 
     start_from: Annotated[Literal["earliest", "latest"] | float, BeforeValidator(_start)] = "earliest"
-    session_timeout: PositiveDuration = 10.0
+    session_timeout: _Timeout = 10.0
     # A handover takes two heartbeats, and each costs under 0.1% of a core at this pace.
     heartbeat_interval: PositiveDuration = 0.3
-    rebalance_timeout: PositiveDuration = 30.0
+    rebalance_timeout: _Timeout = 30.0
     drain_timeout: Duration = 10.0
-    request_timeout: PositiveDuration = 10.0
+    request_timeout: _Timeout = 10.0
     metadata_max_age: PositiveDuration = 3.0
     replication_factor: int | None = Field(None, ge=1, le=100)
     partitions: int | None = Field(None, ge=1, le=100_000)

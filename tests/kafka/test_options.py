@@ -66,6 +66,7 @@ def test_start_from_takes_words_and_times(given, meant):
         ("kafka://host", {"session_timeout_ms": "soon"}, "session_timeout is not valid"),
         ("kafka://host", {"sasl_plain_password": ["secret"]}, "sasl_plain_password is not valid"),
         ("kafka://host?security_protocol=plaintext&ssl_cafile=ca.pem", {}, "need the security_protocol"),
+        ("kafka://host?request_timeout=1000h", {}, "request_timeout is not valid"),
         ("kafka://host?heartbeat_interval=9s", {}, "a third of session_timeout"),
     ],
 )
