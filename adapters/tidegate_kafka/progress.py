@@ -89,7 +89,7 @@ class Progress:
                 message._progress = self
         else:
             messages = [KafkaMessage(record, self) for record in records]
-        if self.histories or self._suspects:
+        if self._suspects or (self.histories and records and records[0].offset < self.frontier):
             for message in messages:
                 if message._at in self.histories:
                     message.history = self.histories[message._at]

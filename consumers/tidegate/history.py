@@ -1,8 +1,7 @@
 """What Tidegate stores about a message, and its two stored forms: headers and a compact row."""
 
-import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 FORMAT = 1
 PREFIX = "tidegate-"
@@ -51,7 +50,7 @@ class History(NamedTuple):
 
     def to_row(self) -> list[float]:
         """The numbers alone, for stored state. That state carries the format's version."""
-        return [round(value, 3) for value in self if not isinstance(value, str)]
+        return [value and round(value, 3) for value in self if not isinstance(value, str)]
 
     @classmethod
     def from_row(cls, row: Sequence[object]) -> Self:
@@ -68,14 +67,13 @@ _FORMAT_HEADER = f"{PREFIX}format", b"%d" % FORMAT
 _MAX_NUMBER = 1e11
 
 
-def _parse(value: object, default: object) -> object:
-    if isinstance(value, bytes):
-        value = value.decode(errors="ignore")
+def _parse(value: Any, default: object) -> object:
     if isinstance(default, str):
-        return value[:MAX_TEXT_BYTES] if isinstance(value, str) else default
+        text = value.decode(errors="ignore") if isinstance(value, bytes) else value
+        return text[:MAX_TEXT_BYTES] if isinstance(text, str) else default
     try:
-        number = float(value) if isinstance(value, str | int | float) else math.nan
-    except ValueError, OverflowError:
+        number = float(value)
+    except TypeError, ValueError, OverflowError:
         return default
     if not 0 <= number < _MAX_NUMBER:
         return default

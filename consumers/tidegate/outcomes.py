@@ -25,7 +25,7 @@ class Defer(Exception):
     def __init__(self, after: DurationLike = 1.0) -> None:
         super().__init__(after)
         number = after.total_seconds() if isinstance(after, timedelta) else after
-        self.after = 0.0 if isinstance(number, int | float) and number < 0 else seconds(after)
+        self.after = 0.0 if isinstance(number, (int, float)) and number < 0 else seconds(after)
 
 
 class Overloaded(Exception):
@@ -53,7 +53,7 @@ def verdict(error: BaseException) -> BaseException:
     if not isinstance(error, BaseExceptionGroup):
         return error
     leaves = [verdict(one) for one in error.exceptions]
-    real = [one for one in leaves if not isinstance(one, Defer | Overloaded)]
+    real = [one for one in leaves if not isinstance(one, (Defer, Overloaded))]
     return next((one for one in real if isinstance(one, Park)), (real or leaves)[0])
 
 

@@ -15,7 +15,7 @@ _LONGEST_NAME = 255
 
 
 def encode_body(body: Any) -> bytes | None:
-    if body is None or isinstance(body, bytes | bytearray | memoryview):
+    if body is None or isinstance(body, (bytes, bytearray, memoryview)):
         return None if body is None else bytes(body)
     try:
         return body.encode() if isinstance(body, str) else to_json(body)

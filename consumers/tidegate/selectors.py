@@ -115,7 +115,7 @@ def _follow(value: Any, path: tuple[str, ...]) -> Any:
     for name in path:
         if type(value) is dict:
             value = value.get(name)
-        elif hasattr(value, "__getitem__") and isinstance(value, Mapping | str | list):
+        elif hasattr(value, "__getitem__") and isinstance(value, (Mapping, str, list)):
             value = value.get(name) if isinstance(value, Mapping) else None
         else:
             value = getattr(value, name, None)

@@ -33,7 +33,7 @@ def seconds(value: object) -> float:
     result = math.nan
     if isinstance(value, timedelta):
         result = value.total_seconds()
-    elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max:
+    elif isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) <= sys.float_info.max:
         result = float(value)
     elif isinstance(value, str) and 0 < len(text := value.strip().lower()) < _LONGEST_TEXT:
         if re.fullmatch(_NUMBER, text):

@@ -193,7 +193,7 @@ class Call:
                 bulkhead.door.away(self._away)
                 if self._run is not None:
                     self._run.call_succeeded(bulkhead)
-            elif isinstance(error := verdict(error), Park | Defer | Refused):
+            elif isinstance(error := verdict(error), (Park, Defer, Refused)):
                 pass
             elif self._run is not None:
                 self._run.call_failed(bulkhead, error, started)

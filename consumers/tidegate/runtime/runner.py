@@ -132,7 +132,7 @@ class Runner:
 
     def blame(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
         # A batch's error says nothing yet, because one bad item fails them all.
-        if len(job.members) == 1 or isinstance(error, Overloaded | TimeoutError):
+        if len(job.members) == 1 or isinstance(error, (Overloaded, TimeoutError)):
             self._pool.collect()
             job.route.blame.failed(job, bulkhead, error, started)
             job.route.set_gate()
@@ -155,12 +155,12 @@ class Runner:
         route = job.route
         error = verdict(error)
         given_back = self.given_back
-        if self.timed_out and not isinstance(error, Park | Defer | Overloaded):
+        if self.timed_out and not isinstance(error, (Park, Defer, Overloaded)):
             error = TimeoutError("the handler timed out").with_traceback(error.__traceback__)
-        if not (given_back or self._blamed or isinstance(error, Park | Defer | Refused | Invalid)):
+        if not (given_back or self._blamed or isinstance(error, (Park, Defer, Refused, Invalid))):
             self._blame_run(job, error)
         self._release(job, max(0.0, now - self.started))
-        for member in route.split(job, isolate=not (given_back or isinstance(error, Defer | Overloaded))):
+        for member in route.split(job, isolate=not (given_back or isinstance(error, (Defer, Overloaded)))):
             if given_back:
                 member.holding.rest(member)
             else:

@@ -105,7 +105,7 @@ def _note(span: Span, kind: SpanKind, error: BaseException) -> None:
     if ends_run and isinstance(worker := RUNNER.get(), Worker):
         if worker.revoked:
             return
-        if worker.timed_out and not isinstance(error, Park | Defer | Overloaded):
+        if worker.timed_out and not isinstance(error, (Park, Defer, Overloaded)):
             error = TimeoutError()
     usual = Reason.TIMEOUT if isinstance(error, TimeoutError) else Reason.ERROR
     reason = next((reason for kind, reason in _ASKED_FOR if isinstance(error, kind)), usual)
@@ -150,7 +150,7 @@ def _extract(headers: Iterable[tuple[object, object]]) -> context.Context:
     wanted = {name.lower() for name in propagate.get_global_textmap().fields}
     carrier = {}
     for name, value in headers:
-        if isinstance(name, str) and name.lower() in wanted and isinstance(value, str | bytes):
+        if isinstance(name, str) and name.lower() in wanted and isinstance(value, (str, bytes)):
             text = (value if isinstance(value, str) else value.decode(errors="replace")).strip()
             if len(text) <= _LONGEST_HEADER and text.isascii() and text.isprintable():
                 carrier[name.lower()] = text
