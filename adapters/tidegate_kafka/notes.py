@@ -25,6 +25,7 @@ class Notes:
         self._cluster = cluster
         self._producer = producer
         self._partition = partition
+        self._read_to = 0
 
     async def read(self, prefix: str) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
@@ -32,6 +33,7 @@ class Notes:
             return found
         async for records in scan(self._cluster, self._partition):
             for record in records:
+                self._read_to = record.offset + 1
                 key = (record.key or b"").decode(errors="replace")
                 if not key.startswith(_FORMAT + prefix):
                     continue
@@ -39,6 +41,16 @@ class Notes:
                     found.pop(key.removeprefix(_FORMAT), None)
                 else:
                     found[key.removeprefix(_FORMAT)] = record.value
+        return found
+
+    async def newer(self, prefix: str) -> list[bytes]:
+        """What has been written since the last reading, even if it was then erased. The topic must exist."""
+        wanted, found = (_FORMAT + prefix).encode(), []
+        async for records in scan(self._cluster, self._partition, start=self._read_to):
+            for record in records:
+                self._read_to = record.offset + 1
+                if record.value is not None and (record.key or b"").startswith(wanted):
+                    found.append(record.value)
         return found
 
     async def write(self, key: str, value: bytes | None) -> None:

@@ -95,13 +95,17 @@ class KafkaParking:
         await self._resolve(list(await self._unresolved(parked)))
 
     async def _unresolved(self, parked: Sequence[Parked]) -> dict[int, KafkaMessage]:
-        messages = cast(list[KafkaMessage], [each.message for each in parked])
-        fresh = {message._at: message for message in messages if message._at not in self._resolved}
-        if fresh and not self._writing:
+        if not parked:
+            return {}
+        if not self._writing:
             source = self._source if await self._cluster.refresh([self._source]) else self._partition.topic
             await topics.ensure(self._cluster, [self._side.delay, self._side.state], source)
             self._writing = True
-        return fresh
+        # A paced redrive can last hours, and another pass may have purged or redriven these meanwhile.
+        for note in await self._notes.newer(f"{_RESOLVED}{self._topic_id}/"):
+            self._resolved |= unpack_resolved(note)
+        messages = cast(list[KafkaMessage], [each.message for each in parked])
+        return {message._at: message for message in messages if message._at not in self._resolved}
 
     async def _resolve(self, offsets: list[int]) -> None:
         if offsets:

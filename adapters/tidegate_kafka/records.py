@@ -169,10 +169,10 @@ async def read(
 
 
 async def scan(
-    cluster: Cluster, partition: Partition, stop: int | None = None
+    cluster: Cluster, partition: Partition, stop: int | None = None, *, start: int = 0
 ) -> AsyncIterator[list[Record]]:
-    """The batches of a side topic, from its start up to `stop` or to its present end."""
-    position = 0
+    """The batches of a side topic, from `start` up to `stop` or to its present end."""
+    position = start
     while stop is None or position < stop:
         chunk = await read(cluster, partition, position)
         stop = chunk.end if stop is None else min(stop, chunk.end)

@@ -49,6 +49,23 @@ async def test_only_the_chosen_are_redriven_or_purged(rig, caplog):
         assert "Purged 4 parked messages" in caplog.text
 
 
+@on("memory", "kafka")
+async def test_a_waiting_redrive_leaves_out_what_was_purged_meanwhile(rig):
+    async with Team(rig) as team:
+        source, worker = await parked_team(team, numbered(30))
+        await worker.pause(source)
+        notes = []
+        redrive = asyncio.create_task(team.app().redrive(source, on_progress=notes.append))
+        await eventually(lambda: notes, "the redrive to wait")
+        assert await team.app().purge(source, limit=25) == 25
+        await worker.resume(source)
+        await redrive
+        await eventually(lambda: team.count() >= 5, "the redriven messages")
+        await asyncio.sleep(0.5)
+        assert team.count() == 5
+        assert await bodies(worker, source) == []
+
+
 @virtual
 async def test_filters_all_apply(rig):
     async with Team(rig) as team:
