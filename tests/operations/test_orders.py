@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import aclosing
 
 import pytest
@@ -241,6 +242,19 @@ async def test_a_bad_order_is_refused_and_not_stored(rig, order, complaint):
     with pytest.raises(ConfigError, match=complaint):
         await order(app)
     assert await app.orders() == []
+
+
+@virtual
+@pytest.mark.parametrize("typed", ["orders.*", "orders.{eu,us}", "orders.(eu|us)"])
+async def test_a_pattern_is_not_taken_for_a_source(rig, typed):
+    app = Team(rig).app([re.compile(r"orders\..+"), "odd*"])
+    with pytest.raises(ConfigError, match="is a pattern"):
+        await app.pause(typed)
+    with pytest.raises(ConfigError, match="is a pattern"):
+        await app.count_parked(typed)
+    await app.pause("orders.eu")
+    await app.pause("odd*")
+    assert [order.subject for order in await app.orders()] == ["odd*", "orders.eu"]
 
 
 async def kept_orders(app):

@@ -11,6 +11,7 @@ from tidegate.settings import sections_for
 lazy from tidegate.app import App
 
 _LONGEST_NAME = 1000
+_WILDCARDS = frozenset("*?+[]{}()|\\")
 
 
 def handler_of(handlers: Sequence[Handler], source: str) -> Handler:
@@ -20,6 +21,9 @@ def handler_of(handlers: Sequence[Handler], source: str) -> Handler:
 
 def handlers_of(handlers: Sequence[Handler], source: str) -> list[Handler]:
     if found := [handler for handler in handlers if handler.reads(name("source", source))]:
+        # A handler's pattern often matches a wildcard too, which would then pass for a topic's name.
+        if _WILDCARDS.intersection(source) and not any(source in handler.names for handler in found):
+            raise ConfigError(f"{source!r} is a pattern. Name one source that it matches")
         return found
     known = [getattr(each, "pattern", each) for handler in handlers for each in handler.sources]
     raise ConfigError(f"No handler reads {source!r}{suggestion(source, list(map(str, known)))}")
