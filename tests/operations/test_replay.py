@@ -209,6 +209,7 @@ async def test_no_costly_message_is_left_behind(rig):
         ({"name": "a.b"}, "name has 1 to 50"),
         ({"name": " "}, "name has 1 to 50"),
         ({"queue": ""}, "queue: expected"),
+        ({"offsets": {}}, "offsets: expected a range"),
         ({"rate": "fast"}, "rate: expected"),
     ],
 )

@@ -84,7 +84,9 @@ def moment_text(at: float) -> str:
 def offset_ranges(offsets: OffsetsLike) -> dict[int, range]:
     """From `"0:100-199"`, with both ends included. Either end may be left out, and `"0:7"` is one offset."""
     if isinstance(offsets, Mapping):
-        if not all(type(span) is range and span.step == 1 and span.start >= 0 for span in offsets.values()):
+        sound = (type(span) is range and span.step == 1 and span.start >= 0 for span in offsets.values())
+        # To a broker, no offsets means all of them.
+        if not offsets or not all(sound):
             raise ConfigError("offsets: expected a range for each partition, such as {0: range(100, 200)}")
         return dict(offsets)
     ranges: dict[int, range] = {}
