@@ -1,6 +1,7 @@
 """Standing orders: who obeys them, for how long, and how they are stored."""
 
 import asyncio
+import enum
 import json
 import re
 from contextlib import aclosing
@@ -255,6 +256,18 @@ async def test_a_pattern_is_not_taken_for_a_source(rig, typed):
     await app.pause("orders.eu")
     await app.pause("odd*")
     assert [order.subject for order in await app.orders()] == ["odd*", "orders.eu"]
+
+
+@virtual
+@pytest.mark.parametrize("tenant", [b"a", enum.Enum("Shop", {"ACME": "a"}).ACME])
+async def test_a_tenant_is_named_as_a_selector_would_name_it(rig, tenant):
+    async with Team(rig, tenant="header:tenant") as team:
+        source = await team.source()
+        worker = await team.start()
+        await worker.pause(source, tenant=tenant)
+        await rig.produce(source, of_tenant(b"a", 3))
+        await asyncio.sleep(1)
+        assert team.count() == 0
 
 
 async def kept_orders(app):

@@ -7,6 +7,7 @@ from tidegate.dependencies.dependency import Dependency
 from tidegate.errors import ConfigError
 from tidegate.handler import BROKER_ORDER, Handler
 from tidegate.schema import suggestion
+from tidegate.selectors import as_name
 from tidegate.settings import sections_for
 lazy from tidegate.app import App
 
@@ -72,7 +73,7 @@ def tenant_of(handler: Handler, tenant: str | None) -> str | None:
 
 def name(what: str, given: object) -> str:
     """An empty one is refused: an unset shell variable must not widen a command."""
-    text = str(given)
+    text = (as_name(given) or b"").decode(errors="surrogateescape")
     if not 0 < len(text) <= _LONGEST_NAME or any("\ud800" <= each <= "\udfff" for each in text):
         raise ConfigError(f"{what}: expected 1 to {_LONGEST_NAME} characters of UTF-8 text")
     return text
