@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 from pydantic import BaseModel, Field
+from tenacity import wait_fixed
 
 from tests.rigs import Record, eventually, on
-from tidegate import App, ConfigError, Park
+from tidegate import App, ConfigError, Park, Retry
 from tidegate.cli.filters import _filters
 from tidegate.operations.parked import OTHER
 from tidegate.testing import Harness
@@ -134,6 +135,33 @@ async def test_a_redrive_keeps_to_the_workers_pace_and_waits_out_a_pause(rig):
             assert notes[-1].done - team.count() <= 50
             await asyncio.sleep(0.1)
         assert now() - began < 5 + 1.5 * 600 / 50
+
+
+@virtual
+async def test_one_workers_retry_does_not_hide_anothers_limit_from_a_redrive(rig):
+    async def work(message, ctx):
+        await asyncio.sleep(0.1)
+        if message.body == b"bad":
+            raise OSError
+
+    async with Team(rig, {"max_concurrency": 2}, order_by="key", retry=Retry(wait=wait_fixed(600))) as team:
+        source, team.work = await team.source(2), reject
+        # Keyless records take the partitions by turns, so every other one is parked from the same.
+        await rig.produce(source, numbered(600))
+        worker = await team.start()
+        await team.start()
+        await asyncio.sleep(10)
+        team.work = work
+        await rig.produce(source, [Record(b"bad", key=key) for key in (b"0", b"4")])
+        await asyncio.sleep(1)
+        team.calls.clear()
+        notes, odd = [], [each.id async for each in worker.parked(source) if int(each.message.body) % 2]
+        task = asyncio.create_task(team.app().redrive(source, ids=odd, on_progress=notes.append))
+        await asyncio.sleep(2)
+        found = (await worker.why(source)).workers.values()
+        assert {each.reason for each in found} == {"retry", "concurrency"}
+        assert notes[-1].done - team.count() <= 50
+        await task
 
 
 @virtual

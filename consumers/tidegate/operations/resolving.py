@@ -81,7 +81,8 @@ class WorkersPace:
                 log.warning("No worker reads %r now. The messages will wait for one", self._about.source)
                 self._nobody = True
                 break
-            worst = min(findings, key=precedence, default=None)
+            # One worker's retry tells more than another's limit, but it is the limit that sets the pace.
+            worst = min(findings, key=lambda each: (kind_of(each).value, precedence(each)), default=None)
             kind = kind_of(worst) if worst else Kind.BLOCKED
             if kind in (Kind.CLEAR, Kind.RESTING):
                 self._size = self._size if held_back else min(2 * self._size, _LARGEST_BATCH)
