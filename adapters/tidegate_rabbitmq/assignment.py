@@ -58,6 +58,7 @@ class RabbitAssignment:
         self._wanted = asyncio.Event()
         self._empty_until: dict[int, float] = {}
         self._arrivals: dict[Feed, int] = {}
+        self._workers = 1
         epoch.on_lost = self._expire
 
     async def load(self, replay: Replay | None, *, may_declare: bool) -> None:
@@ -225,7 +226,7 @@ class RabbitAssignment:
     async def _share(self) -> int:
         """This worker's part of what waits. An idle worker seldom needs to ask the broker."""
         epoch, intake = self._epoch, self.intake
-        count, workers = self._lanes.backlog, 1
+        count, workers = self._lanes.backlog, 0
         for tier, queue in epoch.topology.tiers.items():
             if time.monotonic() >= self._empty_until.get(tier, 0):
                 self._empty_until[tier] = time.monotonic() + _EMPTY_TIER_TIME
@@ -239,7 +240,9 @@ class RabbitAssignment:
                     # Other workers are taken to have as many consumers as this one.
                     each = 1 if feed is intake.source and self._kind == "classic" else feed.consumer.count()
                     workers = max(workers, depth.consumers // max(each, 1))
-        return intake.waiting + -(-count // workers)
+        # Paused workers have no consumers to count, so the last number stands.
+        self._workers = workers or self._workers
+        return intake.waiting + -(-count // self._workers)
 
     def _busy(self, feed: Feed) -> bool:
         """An open window into which nothing comes means an empty queue."""

@@ -87,3 +87,19 @@ async def test_a_lone_worker_has_the_whole_backlog_after_its_window_changed(rig)
     worker.subscription.resize(50)
     await worker.received(50)
     await worker.backlog_of(450)
+
+
+@on_classic
+async def test_paused_workers_still_divide_the_backlog(rig):
+    source = await rig.source()
+    await rig.produce(source, numbered(500))
+    workers = [await Worker.start(rig, source, read_ahead=10) for _ in range(2)]
+    for worker in workers:
+        await worker.received(10)
+    for worker in workers:
+        await worker.backlog_of(240)
+    for worker in workers:
+        worker.subscription.resize(0)
+    await rig.produce(source, numbered(20))
+    await quiet()
+    assert [await worker.subscription.backlog() for worker in workers] == [250, 250]
