@@ -25,6 +25,9 @@ from tidegate.retry import Retry
 from tidegate.selectors import Selection, as_name
 from tidegate.settings import SourceSettings
 
+_ASYNC_CONCURRENCY = 1000
+_THREAD_CONCURRENCY = 100
+
 SourceName = str | re.Pattern[str]
 BROKER_ORDER = Selection("default")
 """Order by the record key where the broker has one."""
@@ -51,6 +54,7 @@ class Handler:
         self.patterns = [source for source in self.sources if not isinstance(source, str)]
         self.private_dependency = f"handler:{self.name}"
         self.threaded = not is_async(self.function)
+        self.default_limit = _THREAD_CONCURRENCY if self.threaded else _ASYNC_CONCURRENCY
         self.item, self.context_name = _read_signature(self.function, self.decoder is not None)
         if self.settings.batch_size is not None:
             if get_origin(self.item) not in (list, Sequence):

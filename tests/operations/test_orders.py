@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.rigs import eventually, on
-from tidegate import BrokerError, ConfigError, Level
+from tidegate import App, BrokerError, ConfigError, Level
 from tidegate.operations.orders import Order, OrderBook
 from tidegate.operations.wire import Answer, Ask, Beat
 
@@ -268,6 +268,23 @@ async def test_a_tenant_is_named_as_a_selector_would_name_it(rig, tenant):
         await rig.produce(source, of_tenant(b"a", 3))
         await asyncio.sleep(1)
         assert team.count() == 0
+
+
+@virtual
+async def test_a_private_adaptive_limit_cannot_be_raised_either(rig):
+    app = App(rig.broker(), group=rig.group)
+
+    @app.handler("emails", max_concurrency=10)
+    async def email(body: bytes): ...
+
+    @app.handler("orders", max_concurrency=10, uses=app.dependency("db"))
+    async def ship(body: bytes): ...
+
+    with pytest.raises(ConfigError, match=r"max_concurrency of 10\. An order can only lower"):
+        await app.limit("handler:email", concurrency=50)
+    await app.limit("handler:email", concurrency=5)
+    await app.limit("handler:ship", concurrency=50)
+    assert [order.concurrency for order in await app.orders()] == [5, 50]
 
 
 async def kept_orders(app):

@@ -8,7 +8,7 @@ from tidegate.errors import ConfigError
 from tidegate.handler import BROKER_ORDER, Handler
 from tidegate.schema import suggestion
 from tidegate.selectors import as_name
-from tidegate.settings import sections_for
+from tidegate.settings import DependencySettings, sections_for
 lazy from tidegate.app import App
 
 _LONGEST_NAME = 1000
@@ -52,13 +52,23 @@ def dependency_name(given: object, known: Collection[str], where: str = "") -> s
 
 def check_dependency(app: App, name: str, concurrency: int | None) -> None:
     dependency_name(name, [*app.dependencies, *(handler.private_dependency for handler in app.handlers)])
-    if concurrency is not None and name in app.dependencies:
-        own = app.dependencies[name].settings.overlaid(*sections_for(name, app.settings.dependencies))
+    if concurrency is not None:
+        own = _declared(app, name).overlaid(*sections_for(name, app.settings.dependencies))
         if own.adaptive and concurrency > own.max_concurrency:
             raise ConfigError(
                 f"The limit of {name!r} is adaptive, and never passes its max_concurrency of "
                 f"{own.max_concurrency}. An order can only lower that"
             )
+
+
+def _declared(app: App, name: str) -> DependencySettings:
+    if name in app.dependencies:
+        return app.dependencies[name].settings
+    handler = next(each for each in app.handlers if each.private_dependency == name)
+    # A source's section may replace the handler's own figure, so take the highest that could apply.
+    limits = [each.max_concurrency or 0 for each in app.settings.sources.values()]
+    most = max([handler.settings.max_concurrency or handler.default_limit, *limits])
+    return DependencySettings(max_concurrency=most, adaptive=not handler.uses)
 
 
 def is_ordered(handler: Handler, broker: Broker) -> bool:

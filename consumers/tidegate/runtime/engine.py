@@ -22,8 +22,6 @@ from tidegate.settings import DependencySettings, SourceSettings, sections_for
 
 log = logging.getLogger("tidegate")
 
-_ASYNC_CONCURRENCY = 1000
-_THREAD_CONCURRENCY = 100
 # All the sources together may hold this many times `buffer_messages`.
 _SOURCES_AT_FULL_BUFFER = 5
 _DISCOVER_EVERY = 5.0
@@ -174,8 +172,7 @@ class Engine:
             name = handler.private_dependency
             if name in self.governor.bulkheads:
                 name += f":{len(self._own) + 1}"
-            default = _THREAD_CONCURRENCY if handler.threaded else _ASYNC_CONCURRENCY
-            settings = DependencySettings(max_concurrency=limit or default, adaptive=measured)
+            settings = DependencySettings(max_concurrency=limit or handler.default_limit, adaptive=measured)
             self._own[handler, limit] = self.governor.add(name, settings, measured=measured)
         return self._own[handler, limit]
 
