@@ -106,6 +106,14 @@ def test_help_brackets_an_optional_argument_once():
     assert "[OPTIONS] [SCENARIO]\n" in CliRunner().invoke(cli, ["simulate", "--help"]).output
 
 
+@pytest.mark.parametrize(
+    ("command", "option"), [("parked purge", "--contains"), ("pause", "--tenant"), ("replay", "--since")]
+)
+def test_a_repeated_option_is_refused(command, option):
+    result = CliRunner().invoke(cli, [*command.split(), "absent", "orders", option, "1h", f"{option}=2h"])
+    assert (result.exit_code, f"{option} can be given only once" in result.stderr) == (2, True)
+
+
 def test_an_error_is_one_line_and_a_non_zero_exit():
     environment = os.environ | {"SHOP": "orders -", "TIDEGATE_BROKER": "memory://", "TIDEGATE_GROUP": "g"}
     run = [sys.executable, "-m", "tidegate", "pause", APP, "orders"]

@@ -12,6 +12,7 @@ from tidegate.cli.parked import parked
 from tidegate.cli.replay import replay
 from tidegate.cli.run import run
 from tidegate.cli.simulate import simulate
+from tidegate.cli.target import EachOptionOnce
 from tidegate.cli.top import top
 from tidegate.cli.why import why
 from tidegate.errors import TidegateError
@@ -31,11 +32,13 @@ def _tidegate() -> None:
     """Run Kafka and RabbitMQ handlers as fast as the systems behind them can bear, and no faster."""
 
 
-for command in demo, simulate, run, check, top, why, pause, resume, limit, level:
+for command in demo, simulate, run, check, top:
     cli.command()(command)
+for strict in why, pause, resume, limit, level:
+    cli.command(cls=EachOptionOnce)(strict)
 # Under `-X lazy_imports=all`, a function named `orders` would be replaced here by its module.
 cli.command("orders")(list_orders)
-cli.command()(replay)
+cli.command(cls=EachOptionOnce)(replay)
 cli.add_typer(parked, name="parked")
 
 

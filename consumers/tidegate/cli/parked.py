@@ -11,7 +11,7 @@ from tidegate.cli.filters import Chosen, with_filters
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, console, counted, say, table
 from tidegate.cli.progress import INTERRUPTED, progress_bar, run_interruptibly
-from tidegate.cli.target import SourceName, open_app
+from tidegate.cli.target import EachOptionOnce, SourceName, open_app
 from tidegate.errors import TidegateError
 lazy from tidegate.app import App
 lazy from tidegate.operations import naming
@@ -22,7 +22,7 @@ lazy from tidegate.units import per_second
 parked = typer.Typer(help="Look at, redrive or purge parked messages.", no_args_is_help=True)
 
 
-@parked.command("list")
+@parked.command("list", cls=EachOptionOnce)
 @with_filters
 def list_(
     name: AppName,
@@ -50,7 +50,7 @@ def list_(
         run_async(views.print_list(app.parked(source, **filters), filters["limit"]))
 
 
-@parked.command()
+@parked.command(cls=EachOptionOnce)
 @with_filters
 def show(
     name: AppName, source: SourceName, filters: Chosen, json: AsJson = False, config: ConfigFile = None
@@ -63,7 +63,7 @@ def show(
         raise TidegateError(views.NONE.rstrip("."))
 
 
-@parked.command()
+@parked.command(cls=EachOptionOnce)
 @with_filters
 def redrive(
     name: AppName,
@@ -94,7 +94,7 @@ def redrive(
     )
 
 
-@parked.command()
+@parked.command(cls=EachOptionOnce)
 @with_filters
 def purge(
     name: AppName,

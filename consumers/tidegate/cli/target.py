@@ -3,10 +3,11 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 lazy import logging
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from tidegate.cli.loading import load_app
 from tidegate.errors import ConfigError
@@ -22,6 +23,18 @@ SourceName = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A topic or queue that the app reads.", callback=trimmed)
 ]
 Tenant = Annotated[str | None, typer.Option(metavar="T", help="Only this tenant.", callback=trimmed)]
+
+
+class EachOptionOnce(TyperCommand):
+    """The parser keeps the last of a repeated option, so a second filter would widen a purge."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for each in given:
+            single = isinstance(each, TyperOption) and not each.multiple and not each.is_flag
+            if single and given.count(each) > 1:
+                ctx.fail(f"{each.opts[0]} can be given only once.")
+        return super().parse_args(ctx, args)
 
 
 class _Stderr:
