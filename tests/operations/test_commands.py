@@ -137,6 +137,24 @@ async def test_check_lists_what_is_missing_and_creates_nothing(rig, shop):
 
 
 @on("rabbitmq")
+async def test_an_interrupted_redrive_says_what_is_left_of_its_limit(rig, shop):
+    source = await rig.source(name=shop.source)
+    await rig.produce(source, [*[b"bad"] * 20, b"1"])
+    await shop.spawn("run")
+    await eventually(shop.handled, "the worker", START_WITHIN)
+
+    async def all_parked():
+        return (await shop("parked purge", source, "--dry-run", "--json"))["matched"] == 20
+
+    await eventually(all_parked, "the parking")
+    options = "--limit", "10", "--rate", "1/h", "--yes"
+    code, shown = await shop.on_terminal(
+        "parked redrive", source, *options, until="1/10", answer=signal.SIGINT
+    )
+    assert (code, "Run it again with --limit 9 to go on" in shown) == (130, True)
+
+
+@on("rabbitmq")
 async def test_a_listing_ends_quietly_when_its_reader_does(rig, shop):
     source = await rig.source(name=shop.source)
     await rig.produce(source, [*[b"bad"] * 1001, b"1"])

@@ -81,6 +81,7 @@ def redrive(
     app = open_app(name, config)
     if rate is not None:
         naming.read("--rate", per_second, rate)
+    limited = filters["limit"] is not None
     count, ordered = run_async(_survey(app, source, filters))
     if count and ordered and not dry_run:
         late = "The handler keeps keys in order, and later messages of their keys may have run already"
@@ -88,6 +89,7 @@ def redrive(
     _act(
         "redriven",
         count,
+        limited,
         dry_run,
         json,
         lambda show: app.redrive(source, rate=rate, on_progress=show, **filters),
@@ -111,10 +113,11 @@ def purge(
     when = "".join(
         f" {end} {moment_text(at.timestamp())}" for end, at in ends.items() if isinstance(at, datetime)
     )
+    limited = filters["limit"] is not None
     count, _ = run_async(_survey(app, source, filters))
     if count and not dry_run:
         confirm(f"Discard {counted(count, 'parked message')} of {source!r}{when} for good?", yes)
-    _act("purged", count, dry_run, json, lambda show: app.purge(source, on_progress=show, **filters))
+    _act("purged", count, limited, dry_run, json, lambda show: app.purge(source, on_progress=show, **filters))
 
 
 async def _survey(app: App, source: str, filters: Chosen) -> tuple[int, bool]:
@@ -132,6 +135,7 @@ async def _survey(app: App, source: str, filters: Chosen) -> tuple[int, bool]:
 def _act(
     done: str,
     total: int,
+    limited: bool,
     dry_run: bool,
     json: bool,
     start: Callable[[Callable[[Resolved], None]], Coroutine[Any, Any, int]],
@@ -157,6 +161,9 @@ def _act(
         elif dry_run:
             say(f"{counted(total, 'message')} would be {done}.")
         else:
-            say(f"{counted(count, 'message')} {done}{'' if finished else ' so far. Run it again to go on'}.")
+            # The same --limit again would count from the oldest that is left, and so take more in all.
+            rest = f" with --limit {total - count}" if limited else ""
+            again = "" if finished or count == total else f" so far. Run it again{rest} to go on"
+            say(f"{counted(count, 'message')} {done}{again}.")
     if not finished:
         raise typer.Exit(INTERRUPTED)
