@@ -143,7 +143,8 @@ async def test_a_stalled_handler_holds_up_no_other_of_its_source(stall, keys, te
         harness.force_level("degraded" if stall == "pause" else None)
         for n in range(4000):
             key = n % keys if keys else None
-            harness.put("in", n, key=key, headers={"type": "mail", "tenant": str((n if key is None else key) % 3)})
+            headers = {"type": "mail", "tenant": str(n % (keys or 3) % 3)}
+            harness.put("in", n, key=key, headers=headers)
         for n in range(3):
             harness.put("in", n, key="payer", headers={"type": "payment", "tenant": str(n)})
             await until(lambda: n in paid, 15)  # noqa: B023

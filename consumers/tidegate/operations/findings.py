@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 
-from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.operations.orders import Order, order_key
 from tidegate.operations.peers import LIVE_QUEUE
 from tidegate.operations.throttle import THROTTLE
