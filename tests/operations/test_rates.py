@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.rigs import eventually
+from tidegate import App
 from tidegate.operations.shares import Party, fair_share
 from tidegate.operations.wire import Claim
 
@@ -125,3 +126,25 @@ async def test_a_slow_rate_is_kept_on_average(rig):
         await four_workers(team, [100] * 4)
         await asyncio.sleep(10)
         assert await team.rate(80) == pytest.approx(0.5, rel=0.1)
+
+
+@virtual
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_a_handlers_rate_covers_a_source_with_a_limit_of_its_own(rig, ordered):
+    usual, special, done = await rig.source(), await rig.source(), []
+    sections = {} if ordered else {"handler:handle": {"rate": 10}}
+    app = App(rig.broker(), group=rig.group, sources={special: {"max_concurrency": 3}}, dependencies=sections)
+
+    @app.handler([usual, special])
+    async def handle(body: bytes):
+        done.append(body)
+
+    async with app.running():
+        if ordered:
+            await app.limit("handler:handle", rate=10)
+        await rig.produce(special, numbered(500))
+        await asyncio.sleep(5)
+        assert 40 <= len(done) <= 52
+        await rig.produce(usual, numbered(500))
+        await asyncio.sleep(5)
+        assert 90 <= len(done) <= 103

@@ -36,7 +36,8 @@ class Bulkhead:
     """The scheduler checks `in_flight` against `limit` itself, and calls `admits` only when `guarded`."""
 
     def __init__(self, name: str, settings: DependencySettings, clock: Clock) -> None:
-        self.name = name
+        self.name = self.family = name
+        """A handler's sources that have limits of their own share the rate and orders of its `family`."""
         self.settings = settings
         self.adaptive = AdaptiveLimit(settings.max_concurrency) if settings.adaptive else None
         self.door = Door(self.adaptive.limit if self.adaptive else math.inf, clock)

@@ -52,7 +52,7 @@ class Obedience:
             engine.steer(intake, engine.clock.now())
 
     def limit(self, bulkhead: Bulkhead) -> None:
-        name, settings = bulkhead.name, bulkhead.settings
+        name, settings = bulkhead.family, bulkhead.settings
         if name == THROTTLE:
             return
         order = self.orders.get(order_key("concurrency", name))
@@ -61,9 +61,9 @@ class Obedience:
         order = self.orders.get(order_key("rate", name))
         rate = order.rate if order else settings.rate
         if rate is None:
-            if self.leases.pop(name, None):
-                bulkhead.bucket = None
-        elif name in self.leases:
-            self.leases[name].rate = rate
-        else:
-            self.leases[name] = Lease(bulkhead, rate, self._engine.clock.now(), is_replay=self._is_replay)
+            self.leases.pop(name, None)
+            bulkhead.bucket = None
+            return
+        if name not in self.leases:
+            self.leases[name] = Lease(self._engine.clock.now(), is_replay=self._is_replay)
+        self.leases[name].cover(bulkhead, rate)

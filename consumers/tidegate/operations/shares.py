@@ -71,13 +71,12 @@ class _LeasedBucket(Bucket):
 class Lease:
     """This worker's share of one dependency's rate."""
 
-    def __init__(self, bulkhead: Bulkhead, rate: float, now: float, *, is_replay: bool) -> None:
-        self.rate = rate
+    def __init__(self, now: float, *, is_replay: bool) -> None:
+        self.rate = 0.0
         """The whole group's."""
-        self._bulkhead = bulkhead
+        self._bulkheads: set[Bulkhead] = set()
         self._is_replay = is_replay
-        self._bucket = bulkhead.bucket = _LeasedBucket(now)
-        bulkhead.guarded = True
+        self._bucket = _LeasedBucket(now)
         self._share = 0.0
         self._agreed = 0.0
         """The lowest claim that the others may be counting on."""
@@ -85,6 +84,10 @@ class Lease:
         self._next = Claim()
         self._window: deque[tuple[float, int, float]] = deque(maxlen=_WINDOW_TICKS)
         self._measured_at = now
+
+    def cover(self, bulkhead: Bulkhead, rate: float) -> None:
+        self.rate, bulkhead.bucket, bulkhead.guarded = rate, self._bucket, True
+        self._bulkheads.add(bulkhead)
 
     def measure(self, others: Sequence[Party], now: float) -> bool:
         """Work out the next claim. Returns whether the others should hear of it at once."""
@@ -94,7 +97,7 @@ class Lease:
         pressed = any(other.claim.short for other in others)
         # Asking for more on the strength of one tick costs nothing while nobody else is short.
         used_up = taken + 1 >= 0.9 * allowed or (not pressed and bucket.taken >= 0.9 * bucket.rate * elapsed)
-        short = used_up and self._bulkhead.rate_limited >= self._measured_at
+        short = used_up and any(one.rate_limited >= self._measured_at for one in self._bulkheads)
         self._measured_at, bucket.taken = now, 0
         # Arrivals are random, so a light load needs more room than its mean: about its square root.
         want = (_HEADROOM * taken / span + math.sqrt(taken / span)) / self.rate
@@ -136,4 +139,5 @@ class Lease:
         self._share = share
         bucket.rate = share * self.rate if now <= bucket.until else bucket.trickle
         if bucket.rate > before:
-            self._bulkhead.on_room()
+            for bulkhead in self._bulkheads:
+                bulkhead.on_room()

@@ -67,9 +67,12 @@ class Governor:
         # A fresh context, or the timer would keep that of whichever request first used a dependency.
         self._timer = self.loop.call_later(TICK, self._tick, context=contextvars.Context())
 
-    def add(self, name: str, settings: DependencySettings, *, measured: bool = True) -> Bulkhead:
+    def add(
+        self, name: str, settings: DependencySettings, *, measured: bool = True, family: str | None = None
+    ) -> Bulkhead:
         settings = settings.overlaid(*sections_for(name, self.settings.dependencies))
         self.bulkheads[name] = Bulkhead(name, settings, self.clock)
+        self.bulkheads[name].family = family or name
         if measured:
             self._signals[name] = DependencySignals()
         for listener in self.added:

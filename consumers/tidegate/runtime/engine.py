@@ -169,11 +169,14 @@ class Engine:
     def _own_bulkhead(self, handler: Handler, limit: int | None, *, measured: bool) -> Bulkhead:
         """A handler's private dependency. Its sources share it, unless one is given its own limit."""
         if (handler, limit) not in self._own:
-            name = handler.private_dependency
-            if name in self.governor.bulkheads:
+            name = family = handler.private_dependency
+            most = limit or handler.default_limit
+            settings = DependencySettings(max_concurrency=most, adaptive=measured)
+            if family in self.governor.bulkheads:
                 name += f":{len(self._own) + 1}"
-            settings = DependencySettings(max_concurrency=limit or handler.default_limit, adaptive=measured)
-            self._own[handler, limit] = self.governor.add(name, settings, measured=measured)
+                sections = sections_for(family, self.settings.dependencies)
+                settings = settings.overlaid(*sections, DependencySettings(max_concurrency=most))
+            self._own[handler, limit] = self.governor.add(name, settings, measured=measured, family=family)
         return self._own[handler, limit]
 
     def _split_buffer(self) -> None:
