@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+from contextlib import aclosing
 from random import Random
 
 import pytest
@@ -243,3 +244,24 @@ async def test_an_outcome_from_a_task_group_inside_a_call_is_no_failure(app, out
         bulkhead = harness.engine.governor.bulkheads["api"]
         assert not bulkhead.breaker.doubting
         assert (bulkhead.limit < 10) == (outcome is Overloaded)
+
+
+async def test_a_generator_that_is_closed_inside_a_call_is_no_failure(app):
+    db = app.dependency("db")
+
+    async def rows():
+        async with db.call():
+            await asyncio.sleep(0.01)
+            yield "first"
+            yield "second"
+
+    @app.handler("in", uses=db)
+    async def handle(body: bytes):
+        async with aclosing(rows()) as found:
+            await anext(found)
+
+    async with Harness(app) as harness:
+        for n in range(200):
+            harness.put("in", n)
+        await until(lambda: len(harness.handled) == 200, 2)
+        assert not harness.engine.governor.bulkheads["db"].breaker.doubting

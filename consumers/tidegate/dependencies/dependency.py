@@ -188,7 +188,8 @@ class Call:
     def _end(self, error: BaseException | None) -> None:
         bulkhead, started = self._bulkhead, self._started
         try:
-            if error is None:
+            # A generator is closed with this when its reader has had enough.
+            if error is None or isinstance(error, GeneratorExit):
                 bulkhead.succeeded([started], [self._governor.clock.now() - started])
                 bulkhead.door.away(self._away)
                 if self._run is not None:
