@@ -183,3 +183,18 @@ async def test_retries_keep_to_their_budget_while_fresh_work_waits(app):
             harness.put("in", n)
         await until(lambda: len(harness.handled) == 2000, 30)
     assert 0.15 < sum(attempt > 1 for attempt in starts[500:2000]) / 1500 <= 0.21
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_signal_is_read_again_after_a_read_that_hung_or_was_cancelled(app, cancelled, caplog):
+    answers = [asyncio.Future()]
+    if cancelled:
+        answers[0].cancel()
+    app.signal("pool", lambda: answers.pop() if answers else 1, degraded=0.9)
+
+    @app.handler("in")
+    async def handle(body: bytes): ...
+
+    async with Harness(app):
+        await until(lambda: app.level == Level.DEGRADED, 35)
+    assert caplog.text.count("Signal 'pool' cannot be read") == 1

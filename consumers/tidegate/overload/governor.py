@@ -29,6 +29,8 @@ PROCESS = "process"
 _IDLE_TICKS = 10
 _NO_CALLS = Calls()
 _BLOCKED_LOOP = 1.0
+# A read on a dead connection may never return, and the next one would get a new connection.
+_LONGEST_READ = 30.0
 
 
 class UserSignal(NamedTuple):
@@ -156,15 +158,19 @@ class Governor:
         self._memory_alert = self._process.memory_alert
 
     async def _read(self, name: str, signal: UserSignal) -> None:
-        failing = False
+        failing, task = False, asyncio.current_task()
+        assert task is not None
         while True:
             try:
                 value = signal.read()
-                value = await value if inspect.isawaitable(value) else value
+                if inspect.isawaitable(value):
+                    value = await asyncio.wait_for(value, _LONGEST_READ)
                 if value is not None:
                     self.classifier.read(signal.subject, {name: float(value)}, self.clock.now())
                 failing = False
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                if task.cancelling():
+                    raise asyncio.CancelledError from None
                 if not failing:
                     log.error("Signal %r cannot be read: %s", name, describe(error))
                 failing = True
