@@ -1,11 +1,13 @@
 """The gate in front of FastAPI."""
 
 import asyncio
+from contextlib import suppress
 
 import httpx
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
 
 from tests.engine.tools import until
 from tidegate import Level, Overloaded
@@ -126,3 +128,28 @@ async def test_paths_of_one_endpoint_are_measured_together(app, api, client):
         await harness.advance(3)
         latency = 0.3
         await until(lambda: app.level >= Level.DEGRADED, 5)
+
+
+async def test_uploads_that_stall_and_are_given_up_are_not_overload(app, gate, api):
+    web, stalls = gate.middleware(api), False
+
+    @api.post("/files")
+    async def store(request: Request):
+        await request.body()
+        await asyncio.sleep(0.02)
+
+    async def upload():
+        events = [{"type": "http.request", "body": b"x", "more_body": stalls}]
+
+        async def receive():
+            return events.pop() if events else await asyncio.sleep(2, {"type": "http.disconnect"})
+
+        scope = {"type": "http", "method": "POST", "path": "/files", "headers": [], "query_string": b""}
+        with suppress(ClientDisconnect):
+            await web(scope, receive, lambda event: asyncio.sleep(0))
+
+    async with Harness(app) as harness, traffic(upload, every=0.1):
+        await harness.advance(5)
+        stalls = True
+        await harness.advance(6)
+        assert app.level == Level.NORMAL

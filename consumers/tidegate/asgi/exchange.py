@@ -23,7 +23,7 @@ class Exchange:
         self._answered = answered
         self._refuse = refuse
         self._began = now()
-        self._started = self._refused = False
+        self._started = self._refused = self._uploaded = False
 
     async def serve(self, application: Application, scope: Scope) -> None:
         try:
@@ -39,8 +39,10 @@ class Exchange:
     async def receive(self) -> Event:
         asked = self._now()
         event = await self._receive()
-        if event["type"] == "http.request":
+        # After the upload, a wait is that of a listener for the disconnect, which runs beside the work.
+        if not self._uploaded:
             self._began += self._now() - asked
+            self._uploaded = not event.get("more_body")
         return event
 
     async def send(self, event: Event) -> None:
