@@ -1,4 +1,6 @@
+import errno
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
@@ -100,3 +102,10 @@ def test_memory_leaves_out_cache_and_only_alerts_once_buffers_are_empty(tmp_path
 
 def test_with_no_cgroup_memory_is_a_share_of_the_machine(tmp_path):
     assert 0 < ProcessSignals(tmp_path).measure(0, 0, buffered=True)["memory"] < 0.8
+
+
+def test_with_no_file_descriptor_left_the_last_memory_reading_stands(tmp_path, monkeypatch):
+    signals = ProcessSignals(tmp_path)
+    before = signals.measure(0, 0, buffered=True)["memory"]
+    monkeypatch.setattr("psutil.virtual_memory", Mock(side_effect=OSError(errno.EMFILE, "")))
+    assert signals.measure(1, 0, buffered=True)["memory"] == before

@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from statistics import median_low
@@ -27,6 +28,7 @@ class ProcessSignals:
         self.memory_alert = False
         """Memory is high, and pausing would free none of it. It stands until memory is under its exit."""
         self._high = False
+        self._memory = 0.0
         self._lowest = (memory_steps or DEFAULTS["memory"].steps())[0]
         self._root = root
         self._lags: deque[float] = deque(maxlen=5)
@@ -38,7 +40,9 @@ class ProcessSignals:
         self._lags.append(loop_lag)
         readings = {"loop_lag": median_low([*self._lags, 0, 0, 0, 0][:5])}
         if (elapsed := now - self._measured) >= 1:
-            cpu, memory = time.process_time(), _memory(self._root)
+            with suppress(OSError):  # A flood of connections may leave no file descriptor to read it with.
+                self._memory = _memory(self._root)
+            cpu, memory = time.process_time(), self._memory
             self._high = memory >= self._lowest.enter or (self._high and memory > self._lowest.exit)
             # Work that resumes fills the buffers again, which must not bring the pause back.
             self.memory_alert = self._high and (self.memory_alert or not buffered)
