@@ -67,6 +67,30 @@ async def test_waiting_callers_of_a_lower_priority_do_not_shut_out_a_handler(app
         await callers
 
 
+@pytest.mark.parametrize("rate", [2, 20, 500])
+async def test_waiting_callers_of_a_lower_priority_get_the_rate_that_a_handler_leaves(app, rate):
+    api, calls = app.dependency("api", rate=rate), []
+
+    @app.handler("in", priority="urgent", uses=api)
+    async def handle(body: bytes): ...
+
+    async def backfill():
+        while True:
+            async with api.call(priority="background", wait=None):
+                calls.append(now())
+
+    async with Harness(app) as harness:
+        caller = asyncio.create_task(backfill())
+        await harness.advance(2)
+        calls.clear()
+        for _ in range(5 * rate):
+            harness.put("in", b"x")
+        await until(lambda: len(harness.handled) == 5 * rate, 5.7)
+        await harness.advance(5)
+        caller.cancel()
+    assert 4.5 * rate <= len(calls) <= 5.5 * rate
+
+
 async def test_a_handler_may_work_for_longer_than_its_dependencys_timeout_before_calling_it(app):
     psp = app.dependency("psp", timeout="2s")
 

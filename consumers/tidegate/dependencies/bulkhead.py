@@ -20,6 +20,9 @@ from tidegate.settings import DependencySettings
 _PUSH_BACK_PAUSE = 0.25
 # A dependency that names a longer time is still asked this often.
 LONGEST_PAUSE = 60.0
+# Callers in the line are served before the scheduler is, so they leave a token this long to handlers of a
+# higher priority. The bucket holds more than that, so the rate stays the same.
+_HEAD_START = 0.02
 WANTED_FOR = 10.0
 """A priority wants a dependency for this many seconds after it last had work for it."""
 
@@ -65,10 +68,11 @@ class Bulkhead:
         self._contested = False
         self._line = Line()
         self._timer: asyncio.TimerHandle | None = None
+        self._reopens_at = math.inf
 
     def admits(self, now: float, rank: int, route: object = None) -> bool:
         behind = self._line.waiters and self._line.waiters[0][0] <= rank
-        return not (behind or self._reserved(now, rank, route)) and self._open_now(now)
+        return not (behind or self._reserved(now, rank, route)) and self._open_now(now, rank, route)
 
     def reserve(self, reservation: Reservation) -> None:
         # Where one route reserves, all must: it would otherwise get every permit that comes free.
@@ -202,23 +206,32 @@ class Bulkhead:
             return False
         return reservation.rank < rank or (reservation.rank == rank and route is not None)
 
-    def _open_now(self, now: float) -> bool:
+    def _open_now(self, now: float, rank: float, route: object) -> bool:
         wait = max(self._paused_until - now, self.breaker.probe_wait(now))
-        if wait <= 0 and self.bucket is not None and (wait := self.bucket.wait(now)):
-            self.rate_limited = now
-        if 0 < wait < TICK and self._timer is None:
-            # uvloop's timers count whole milliseconds.
+        if wait <= 0 and self.bucket is not None:
+            wait = self.bucket.wait(now)
+            if not wait and route is None and self.wanted_above(int(rank), now):
+                wait = self.bucket.wait_to_hold(_HEAD_START)
+            if wait:
+                self.rate_limited = now
+        # uvloop's timers count whole milliseconds.
+        if 0 < wait < TICK and now + wait + 0.001 < self._reopens_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._reopens_at = now + wait
             self._timer = asyncio.get_running_loop().call_later(max(wait, 0.001), self._reopen)
         return wait <= 0
 
     def _reopen(self) -> None:
-        self._timer = None
+        self._timer, self._reopens_at = None, math.inf
         self._line.serve(self._grant)
         self.on_room()
 
     def _grant(self, rank: float) -> bool:
         now = self._clock.now()
-        if self.in_flight >= self.limit or self._reserved(now, rank, None) or not self._open_now(now):
+        if self.in_flight >= self.limit or self._reserved(now, rank, None):
+            return False
+        if not self._open_now(now, rank, None):
             return False
         self._take_alone(now)
         return True

@@ -25,5 +25,9 @@ class Bucket:
             self._filled = now
         return 0.0 if self._tokens > 1 - 1e-9 else (1 - self._tokens) / self.rate
 
+    def wait_to_hold(self, seconds: float) -> float:
+        """Seconds until its token has been there this long. Ask straight after `wait` returned 0."""
+        return max(0.0, seconds - (self._tokens - 1 + 1e-9) / self.rate)
+
     def take(self) -> None:
         self._tokens -= 1
