@@ -65,7 +65,7 @@ async def test_patterns(app, gate, pattern, target, scope, matches):
 
 
 async def test_a_sick_dependency_sheds_only_its_routes_and_only_for_someone_above(app, gate):
-    db = app.dependency("db", max_concurrency=4, adaptive=False)
+    db = app.dependency("db", max_concurrency=2, adaptive=False)
     app.signal("pool", lambda: 1, dependency=db, degraded=1)
     gate.route("/report", priority="background", uses=db)
     gate.route("/order", uses="db")
@@ -74,7 +74,7 @@ async def test_a_sick_dependency_sheds_only_its_routes_and_only_for_someone_abov
     async with Harness(app) as harness:
         await harness.advance(1)
         assert await outcome(web, "/report") == 200
-        async with db.call(priority="optional"), db.call(priority="optional"):
+        async with db.call(priority="optional"):
             assert await outcome(web, "/report") == "level"
         assert [await outcome(web, path) for path in ("/order", "/report", "/static")] == [200, "level", 200]
 

@@ -52,7 +52,7 @@ async def test_uncaught_overloads_become_503_and_other_errors_stay(app, gate, ap
 
     @api.get("/full")
     async def full():
-        async with db.call(), db.call(wait=0.1):
+        async with db.call(wait=0.1):
             pass
 
     @api.get("/pushed")
@@ -72,7 +72,9 @@ async def test_uncaught_overloads_become_503_and_other_errors_stay(app, gate, ap
         return StreamingResponse(chunks())
 
     async with Harness(app):
-        answers = [await client.get(path) for path in ("/full", "/pushed")]
+        async with db.call():
+            refused = await asyncio.create_task(client.get("/full"))
+        answers = [refused, await client.get("/pushed")]
         with pytest.raises(ExceptionGroup):
             await client.get("/broken")
         with pytest.raises(Overloaded):

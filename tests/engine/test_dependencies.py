@@ -127,7 +127,7 @@ async def test_a_thread_marks_its_calls_with_a_plain_with(app):
     @app.handler("in", uses=db)
     def handle(body: bytes):
         for _ in range(2):
-            with db.call():
+            with db.call(), db.call():
                 assert app.engine.governor.bulkheads["db"].in_flight == 1
 
     async with Harness(app) as harness:

@@ -229,6 +229,40 @@ async def test_blocks_nested_in_their_own_dependency_do_not_stall_it(app):
         assert len(pool.calls) > 2500
 
 
+@pytest.mark.parametrize("options", [{}, {"max_concurrency": 1}, {"rate": 15}])
+async def test_handlers_that_all_nest_their_dependency_survive_a_backlog_and_an_outage(app, options):
+    db, down, inside = app.dependency("db", **options), False, Gauge()
+
+    async def query():
+        async with db.call():
+            await asyncio.sleep(0.01)
+            if down:
+                raise OSError
+
+    @app.handler("a", uses=db)
+    async def handle(body: int):
+        async with db.call():
+            with inside:
+                await asyncio.sleep(0.01)
+                await query()
+                await query()
+
+    async with Harness(app) as harness:
+        bulkhead = harness.engine.governor.bulkheads["db"]
+        for n in range(30):
+            harness.put("a", n)
+        await until(lambda: len(harness.handled) == 30, 10)
+        assert not harness.deferred
+        down = True
+        for n in range(30):
+            harness.put("a", n)
+        await until(lambda: bulkhead.breaker.is_open, 10)
+        down = False
+        await until(lambda: len(harness.handled) == 60, 30)
+        assert (bulkhead.in_flight, bulkhead.door.inside) == (0, 0)
+    assert inside.peak <= bulkhead.ceiling
+
+
 async def test_cancelled_and_refused_blocks_leave_no_permit_or_place_behind(app):
     db, pool, random = app.dependency("db"), Pool(2), Random(0)
 

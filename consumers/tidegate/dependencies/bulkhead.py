@@ -11,6 +11,7 @@ from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.door import Door
 from tidegate.dependencies.limit import AdaptiveLimit
 from tidegate.dependencies.line import Line
+from tidegate.dependencies.place import Place
 from tidegate.dependencies.rate import Bucket
 from tidegate.outcomes import Overloaded, Refused
 from tidegate.overload.levels import PRIORITIES
@@ -70,7 +71,7 @@ class Bulkhead:
         self._timer: asyncio.TimerHandle | None = None
         self._reopens_at = math.inf
 
-    def admits(self, now: float, rank: int, route: object = None) -> bool:
+    def admits(self, now: float, rank: float, route: object = None) -> bool:
         behind = self._line.waiters and self._line.waiters[0][0] <= rank
         return not (behind or self._reserved(now, rank, route)) and self._open_now(now, rank, route)
 
@@ -103,23 +104,34 @@ class Bulkhead:
         self.release()
         self.on_room()
 
-    async def acquire(self, rank: int, wait: float | None) -> None:
+    async def acquire(self, rank: int, wait: float | None, *, nested: bool = False) -> None:
         """Take a permit, behind higher priorities and earlier callers, or raise `Refused`."""
         now = self.wanted[rank] = self._clock.now()
-        if self.in_flight < self.limit and self.admits(now, rank):
+        # The block around a nested one may be the breaker's probe, and must end before more begin.
+        turn, shut = rank - nested / 2, self.breaker.is_open and not nested
+        if self.in_flight < self.limit and self.admits(now, turn):
             self._take_alone(now)
             return
-        if wait is not None and (self.breaker.is_open or self._paused_until - now > wait):
+        if wait is not None and (shut or self._paused_until - now > wait):
             raise self._refusal(now)
         self.calls.saturated |= self.in_flight >= self.limit
         self.guarded = True
-        if not await self._line.wait(rank, wait, self.give_back):
+        if not await self._line.wait(turn, wait, self.give_back):
             raise self._refusal(self._clock.now())
 
-    async def enter(self, rank: int, wait: float | None) -> None:
-        """Take a permit and a place inside the door, or raise `Refused`."""
+    async def enter(self, rank: int, wait: float | None, lender: Place | None) -> None:
+        """Take a permit and a place inside the door, or raise `Refused`.
+
+        `lender` is a block of this dependency around the caller. If such blocks kept their permits, they
+        could hold them all while each waits for one more.
+        """
         began = self._clock.now()
-        await self.acquire(rank, wait)
+        if lent := lender is not None and lender.give_up_permit():
+            self.in_flight -= 1
+        if lent and not (self.bucket and self.bucket.wait(began)):
+            self.take()
+        else:
+            await self.acquire(rank, wait, nested=lender is not None)
         if self.door.walk_in():
             return
         try:
@@ -210,7 +222,7 @@ class Bulkhead:
         wait = max(self._paused_until - now, self.breaker.probe_wait(now))
         if wait <= 0 and self.bucket is not None:
             wait = self.bucket.wait(now)
-            if not wait and route is None and self.wanted_above(int(rank), now):
+            if not wait and route is None and self.wanted_above(math.ceil(rank), now):
                 wait = self.bucket.wait_to_hold(_HEAD_START)
             if wait:
                 self.rate_limited = now

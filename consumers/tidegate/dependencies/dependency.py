@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import math
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from types import EllipsisType, TracebackType
@@ -106,9 +107,10 @@ class Call:
         self._timeout: asyncio.Timeout | None = None
         self._started = self._away = 0.0
         self._outer: tuple[Place, ...] = ()
+        self._lender: Place | None = None
 
     async def __aenter__(self) -> None:
-        await self._begin()
+        await self._begin(asyncio.current_task())
         WITHIN.set((*self._outer, self._place))
         if (timeout := self._bulkhead.settings.timeout) is not None:
             self._timeout = await asyncio.timeout(timeout).__aenter__()
@@ -127,8 +129,10 @@ class Call:
             self._end(error)
 
     def __enter__(self) -> None:
+        thread = threading.current_thread()
+
         async def begin() -> None:
-            await self._begin()
+            await self._begin(thread)
             if self._run is not None:
                 self._run.limit_thread(self._bulkhead)
 
@@ -153,14 +157,22 @@ class Call:
         if not self._governor.loop.is_closed():
             self._on_loop(end)
 
-    async def _begin(self) -> None:
+    async def _begin(self, owner: object) -> None:
         run = self._run = self._runner.run() if self._runner else None
         bulkhead, clock = self._bulkhead, self._governor.clock
         rank = run.rank if run and not self._priority else PRIORITIES.index(self._priority or "default")
         self._outer = WITHIN.get()
         if run is None or (began := run.hand_over(bulkhead)) is None:
+            for place in self._outer:
+                if place.bulkhead is bulkhead and place.owner is owner:
+                    self._lender = place
             # A refusal costs the message no attempt, and a timeout would.
-            await bulkhead.enter(rank, self._wait and min(self._wait, self._time_left(clock.now()) / 2))
+            wait = self._wait and min(self._wait, self._time_left(clock.now()) / 2)
+            try:
+                await bulkhead.enter(rank, wait, self._lender)
+            except BaseException:
+                self._repay()
+                raise
         else:
             now = clock.now()
             self._away = now - began
@@ -168,11 +180,16 @@ class Call:
                 await bulkhead.wait_with_permit(rank, min(self._patience, self._time_left(now) / 4))
                 run.waited(clock.now() - now)
         if self._cancelled():
+            self._repay()
             bulkhead.door.leave()
             bulkhead.give_back()
             raise asyncio.CancelledError
         self._started = clock.now()
-        self._place = Place(bulkhead.door, self._started + (bulkhead.settings.timeout or math.inf))
+        self._place = Place(bulkhead, owner, self._started + (bulkhead.settings.timeout or math.inf))
+
+    def _repay(self) -> None:
+        if self._lender is not None:
+            self._lender.regain_permit()
 
     def _cancelled(self) -> bool:
         return self._runner is not None and self._runner.abandoned and not self._cleans_up
@@ -201,9 +218,12 @@ class Call:
             else:
                 bulkhead.call_failed(error, started)
         finally:
-            self._place.deadline = math.inf  # A task that the block started may outlive it.
+            # A task that the block started may outlive it.
+            self._place.deadline, self._place.owner = math.inf, None
             self._place.leave()
-            bulkhead.give_back()
+            self._repay()
+            if self._place.give_up_permit():
+                bulkhead.give_back()
 
     def _on_loop(self, step: Callable[[], Coroutine[None, None, None]]) -> None:
         if asyncio._get_running_loop() is not None:

@@ -1,16 +1,19 @@
-"""A `call()` block's place inside a door, which it gives up while a block nested in it waits."""
+"""What a `call()` block gives up to blocks nested in it: its place inside the door, and its permit."""
 
 from contextvars import ContextVar
 
-lazy from tidegate.dependencies.door import Door
+lazy from tidegate.dependencies.bulkhead import Bulkhead
 
 
 class Place:
-    def __init__(self, door: Door, deadline: float) -> None:
+    def __init__(self, bulkhead: Bulkhead, owner: object, deadline: float) -> None:
+        self.bulkhead = bulkhead
+        self.owner = owner
+        """Its task or thread, until it ends. A block in any other may be calling at the same time."""
         self.deadline = deadline
         """When the block times out."""
-        self._door = door
-        self._absences = 0
+        self._door = bulkhead.door
+        self._absences = self._loans = 0
 
     def leave(self) -> None:
         self._absences += 1
@@ -21,6 +24,16 @@ class Place:
         self._absences -= 1
         if not self._absences:
             self._door.inside += 1
+
+    def give_up_permit(self) -> bool:
+        """Whether it held one until now, which the caller must release."""
+        self._loans += 1
+        return self._loans == 1
+
+    def regain_permit(self) -> None:
+        self._loans -= 1
+        if not self._loans:
+            self.bulkhead.in_flight += 1
 
 
 WITHIN: ContextVar[tuple[Place, ...]] = ContextVar("tidegate_within", default=())
