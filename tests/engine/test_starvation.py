@@ -178,3 +178,23 @@ async def test_a_stalled_handler_holds_up_no_other_of_its_source(stall, keys, te
         await until(lambda: harness.pending("in") == 0, 60)
         assert not harness.parked
     order.check(4000)
+
+
+@pytest.mark.parametrize(
+    ("priority", "rate", "least"),
+    [("urgent", 100, 0.9), ("urgent", 13, 0.4), ("default", 100, 0.4), ("background", 100, 0.05)],
+)
+async def test_a_handler_with_two_rates_gets_its_share_of_them(app, priority, rate, least):
+    async def work(body: bytes):
+        await asyncio.sleep(0.003)
+
+    app.handler("a", uses=app.dependency("a", rate=rate))(work)
+    app.handler("b", uses=app.dependency("b", rate=1.3 * rate))(work)
+    app.handler("both", uses=["a", "b"], priority=priority)(work)
+    async with Harness(app) as harness:
+        for _ in range(20 * rate):
+            for source in "a", "b", "both":
+                harness.put(source, b"")
+        await harness.advance(11)
+        assert count(harness, "both") >= least * 10 * rate
+        assert 10 * rate <= count(harness, "a") + count(harness, "both") <= 11.1 * rate

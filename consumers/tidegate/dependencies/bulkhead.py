@@ -24,16 +24,21 @@ LONGEST_PAUSE = 60.0
 # Callers in the line are served before the scheduler is, so they leave a token this long to handlers of a
 # higher priority. The bucket holds more than that, so the rate stays the same.
 _HEAD_START = 0.02
+# Calls a second from which a bucket has room for a second token, and for a timer that fires late.
+_HOLDS_TWO = 40
 WANTED_FOR = 10.0
 """A priority wants a dependency for this many seconds after it last had work for it."""
 
 
 class Reservation(NamedTuple):
-    """Keeps a dependency's last permit for a route that others would always beat to it."""
+    """Keeps a dependency's last permit, and its last token, for a route that others would always beat to it."""
 
     rank: int
     route: object
     needs_others: bool
+
+    def beats(self, rank: float, route: object) -> bool:
+        return route is not self.route and (self.rank < rank or (self.rank == rank and route is not None))
 
 
 class Bulkhead:
@@ -71,9 +76,12 @@ class Bulkhead:
         self._timer: asyncio.TimerHandle | None = None
         self._reopens_at = math.inf
 
-    def admits(self, now: float, rank: float, route: object = None) -> bool:
+    def admits(self, now: float, rank: float, route: object = None, *, favoured: bool = False) -> bool:
+        """A `favoured` route has the turn that keeps its priority from starving, so it leaves no token."""
         behind = self._line.waiters and self._line.waiters[0][0] <= rank
-        return not (behind or self._reserved(now, rank, route)) and self._open_now(now, rank, route)
+        if behind or self._reserved(now, rank, route):
+            return False
+        return self._open_now(now, -1 if favoured else rank, route)
 
     def reserve(self, reservation: Reservation) -> None:
         # Where one route reserves, all must: it would otherwise get every permit that comes free.
@@ -211,19 +219,25 @@ class Bulkhead:
 
     def _reserved(self, now: float, rank: float, route: object) -> bool:
         reservation = self.reservation
-        if reservation is None or reservation.route is route or self.in_flight + 1 < self.limit:
+        if reservation is None or self.in_flight + 1 < self.limit or not reservation.beats(rank, route):
             return False
         # Its other dependency may stay full for long, so an only permit is kept every other second.
-        if reservation.needs_others and self.limit == 1 and now % 2 < 1:
-            return False
-        return reservation.rank < rank or (reservation.rank == rank and route is not None)
+        return not (reservation.needs_others and self.limit == 1 and now % 2 < 1)
+
+    def _left_for(self, now: float, rank: float, route: object, rate: float) -> float:
+        """For how many seconds this caller must leave a token in the bucket for another."""
+        if self.reservation is not None and self.reservation.beats(rank, route):
+            # Until there is a second one. A slow bucket holds only one, so that is kept every other second.
+            if rate >= _HOLDS_TWO or now % 2 >= 1:
+                return 1 / rate
+        return _HEAD_START if route is None and self.wanted_above(math.ceil(rank), now) else 0.0
 
     def _open_now(self, now: float, rank: float, route: object) -> bool:
         wait = max(self._paused_until - now, self.breaker.probe_wait(now))
         if wait <= 0 and self.bucket is not None:
             wait = self.bucket.wait(now)
-            if not wait and route is None and self.wanted_above(math.ceil(rank), now):
-                wait = self.bucket.wait_to_hold(_HEAD_START)
+            if not wait and (left_for := self._left_for(now, rank, route, self.bucket.rate)):
+                wait = self.bucket.wait_to_hold(left_for)
             if wait:
                 self.rate_limited = now
         # uvloop's timers count whole milliseconds.

@@ -117,12 +117,13 @@ class Route:
             if bulkhead.in_flight >= bulkhead.limit * share:
                 if share > REDUCED_SHARE or bulkhead.in_flight >= bulkhead.limit:
                     bulkhead.calls.saturated = True
-                if bulkhead is not self.own and (bulkhead.guarded or self._reservation.needs_others):
-                    for shared in self.bulkheads[:-1]:
-                        shared.reserve(self._reservation)
+                if bulkhead.guarded or self._reservation.needs_others:
+                    self._reserve(bulkhead)
                 return None
             if bulkhead.guarded:
-                if not bulkhead.admits(now, self.rank, self):
+                if not bulkhead.admits(now, self.rank, self, favoured=needs is self.full_needs):
+                    if bulkhead.rate_limited >= now:
+                        self._reserve(bulkhead)
                     return None
                 guarded = True
         if self.whole_call.limit > self.whole_call.door.limit and self._has_all_calls(needs):
@@ -270,6 +271,11 @@ class Route:
 
     def _usual_timeout(self) -> float:
         return min(self.settings.timeout, self.whole_call.settings.timeout or self.settings.timeout)
+
+    def _reserve(self, wanting: Bulkhead) -> None:
+        if wanting is not self.own:
+            for shared in self.bulkheads[:-1]:
+                shared.reserve(self._reservation)
 
     def _drop_reservation(self) -> None:
         for bulkhead in self.bulkheads:
