@@ -31,7 +31,7 @@ WANTED_FOR = 10.0
 
 
 class Reservation(NamedTuple):
-    """Keeps a dependency's last permit, and its last token, for a route that others would always beat to it."""
+    """Keeps a dependency's last permit and token for a route that others would always beat to it."""
 
     rank: int
     route: object
@@ -226,10 +226,9 @@ class Bulkhead:
 
     def _left_for(self, now: float, rank: float, route: object, rate: float) -> float:
         """For how many seconds this caller must leave a token in the bucket for another."""
-        if self.reservation is not None and self.reservation.beats(rank, route):
-            # Until there is a second one. A slow bucket holds only one, so that is kept every other second.
-            if rate >= _HOLDS_TWO or now % 2 >= 1:
-                return 1 / rate
+        # Until there is a second one. A slow bucket holds only one, so that is kept every other second.
+        if self.reservation and self.reservation.beats(rank, route) and (rate >= _HOLDS_TWO or now % 2 >= 1):
+            return 1 / rate
         return _HEAD_START if route is None and self.wanted_above(math.ceil(rank), now) else 0.0
 
     def _open_now(self, now: float, rank: float, route: object) -> bool:
