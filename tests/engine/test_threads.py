@@ -152,6 +152,25 @@ async def test_a_timed_out_thread_keeps_its_key_and_its_error_is_a_timeout(app):
     order.check(2)
 
 
+async def test_a_block_still_times_out_after_one_nested_in_it(app):
+    api, db, release = app.dependency("api", timeout="200ms"), app.dependency("db"), threading.Event()
+
+    @app.handler("in", uses=[api, db], retry=SOON)
+    def handle(number: int):
+        with api.call():
+            with db.call():
+                pass
+            release.wait(20)
+
+    async with bare(app) as harness:
+        fill(harness, 1)
+        bulkheads = harness.engine.governor.bulkheads
+        await until(lambda: bulkheads["api"].breaker.failures, 5)
+        assert not bulkheads["db"].breaker.failures
+        release.set()
+        await drained(harness)
+
+
 async def test_an_awaitable_result_is_awaited_under_the_timeout(app):
     done = []
 

@@ -5,7 +5,7 @@ import concurrent.futures
 import math
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextvars import ContextVar
 from types import EllipsisType, TracebackType
 from typing import Protocol
@@ -38,8 +38,8 @@ class Run(Protocol):
     def waited(self, seconds: float) -> None:
         """For its first call, which does not count toward the handler's timeout."""
 
-    def limit_thread(self, bulkhead: Bulkhead | None) -> None:
-        """Time the dependency's call from now on, or with `None` stop timing it."""
+    def limit_thread(self, blocks: Sequence[Place]) -> None:
+        """Time the blocks that the thread is now inside, given from the outermost."""
 
     def call_succeeded(self, bulkhead: Bulkhead) -> None: ...
 
@@ -134,7 +134,7 @@ class Call:
         async def begin() -> None:
             await self._begin(thread)
             if self._run is not None:
-                self._run.limit_thread(self._bulkhead)
+                self._run.limit_thread([*self._around(thread), self._place])
 
         try:
             self._on_loop(begin)
@@ -148,10 +148,12 @@ class Call:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        thread = threading.current_thread()
+
         async def end() -> None:
             self._end(error)
             if self._run is not None:
-                self._run.limit_thread(None)
+                self._run.limit_thread(self._around(thread))
 
         WITHIN.set(self._outer)
         if not self._governor.loop.is_closed():
@@ -163,8 +165,8 @@ class Call:
         rank = run.rank if run and not self._priority else PRIORITIES.index(self._priority or "default")
         self._outer = WITHIN.get()
         if run is None or (began := run.hand_over(bulkhead)) is None:
-            for place in self._outer:
-                if place.bulkhead is bulkhead and place.owner is owner:
+            for place in self._around(owner):
+                if place.bulkhead is bulkhead:
                     self._lender = place
             # A refusal costs the message no attempt, and a timeout would.
             wait = self._wait and min(self._wait, self._time_left(clock.now()) / 2)
@@ -185,7 +187,10 @@ class Call:
             bulkhead.give_back()
             raise asyncio.CancelledError
         self._started = clock.now()
-        self._place = Place(bulkhead, owner, self._started + (bulkhead.settings.timeout or math.inf))
+        self._place = Place(bulkhead, owner, self._started)
+
+    def _around(self, owner: object) -> list[Place]:
+        return [place for place in self._outer if place.owner is owner]
 
     def _repay(self) -> None:
         if self._lender is not None:

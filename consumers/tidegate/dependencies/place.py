@@ -1,16 +1,18 @@
 """What a `call()` block gives up to blocks nested in it: its place inside the door, and its permit."""
 
+import math
 from contextvars import ContextVar
 
 lazy from tidegate.dependencies.bulkhead import Bulkhead
 
 
 class Place:
-    def __init__(self, bulkhead: Bulkhead, owner: object, deadline: float) -> None:
+    def __init__(self, bulkhead: Bulkhead, owner: object, started: float) -> None:
         self.bulkhead = bulkhead
         self.owner = owner
         """Its task or thread, until it ends. A block in any other may be calling at the same time."""
-        self.deadline = deadline
+        self.started = started
+        self.deadline = started + (bulkhead.settings.timeout or math.inf)
         """When the block times out."""
         self._door = bulkhead.door
         self._absences = self._loans = 0

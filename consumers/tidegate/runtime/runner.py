@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+from collections.abc import Sequence
 
 from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.place import Place
 from tidegate.outcomes import Defer, Invalid, Overloaded, Park, Refused, verdict
 from tidegate.overload.levels import Level
 from tidegate.scheduling.job import Job
@@ -38,22 +40,21 @@ class Run:
             return None
         route.marks_calls()
         self.handed_over.add(bulkhead)
-        self.limit_thread(None)
+        self.limit_thread(())
         return self._runner.started
 
     def waited(self, seconds: float) -> None:
         self._waited += seconds
-        self.limit_thread(None)
+        self.limit_thread(())
 
-    def limit_thread(self, bulkhead: Bulkhead | None) -> None:
+    def limit_thread(self, blocks: Sequence[Place]) -> None:
         runner = self._runner
         if runner.job is self._job:
-            now = self._job.holding.clock.now()
-            self.interrupted = (bulkhead, now) if bulkhead else None
+            first = min(reversed(blocks), key=lambda block: block.deadline, default=None)
+            self.interrupted = (first.bulkhead, first.started) if first else None
             if not runner.timed_out:
-                call_ends = now + (bulkhead.settings.timeout or math.inf) if bulkhead else math.inf
                 run_ends = runner.started + self._waited + self._job.route.settings.timeout
-                runner.deadline = min(run_ends, call_ends)
+                runner.deadline = min(run_ends, first.deadline if first else math.inf)
 
     def call_succeeded(self, bulkhead: Bulkhead) -> None:
         self.blamed = False
