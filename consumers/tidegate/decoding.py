@@ -19,7 +19,7 @@ from typing import (
     get_type_hints,
 )
 
-from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic import AliasChoices, BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from typing_extensions import is_typeddict
 
 from tidegate.errors import ConfigError
@@ -111,13 +111,15 @@ def attribute_path(annotation: Any, path: tuple[str, ...]) -> tuple[str, ...]:
     raise ConfigError(f"the body has no field {path[0]!r}{suggestion(path[0], list(known))}")
 
 
-def json_path(annotation: Any, path: tuple[str, ...]) -> tuple[str, ...]:
-    """`path` as the JSON spells it: attribute names are replaced by their aliases."""
+def json_paths(annotation: Any, path: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Each way in which the JSON may spell `path`, in the order that pydantic tries them."""
+    found: list[tuple[str, ...]] = []
     for member in members(annotation) if path else ():
-        if (fields := _fields(member)) and (field := fields.get(path[0])):
-            spelling = [name for name, other in fields.items() if other[0] == field[0]][-1]
-            return spelling, *json_path(field[1], path[1:])
-    return path
+        if field := (_fields(member) or {}).get(path[0]):
+            attribute, inner = field
+            tails = json_paths(inner, path[1:])
+            found += [head + tail for head in _spellings(member, attribute) for tail in tails]
+    return list(dict.fromkeys(found)) or [path]
 
 
 def literal_values(annotation: Any, path: tuple[str, ...]) -> list[Any]:
@@ -147,6 +149,20 @@ def _fields(model: Any) -> dict[str, tuple[str, Any]] | None:
         hints = get_type_hints(model, format=Format.FORWARDREF)
         return {name: (name, annotation) for name, annotation in hints.items()}
     return None
+
+
+def _spellings(model: Any, attribute: str) -> list[tuple[Any, ...]]:
+    field = getattr(model, "__pydantic_fields__", {}).get(attribute)
+    config = getattr(model, "model_config", None) or getattr(model, "__pydantic_config__", {})
+    if field is None or field.validation_alias is None or not config.get("validate_by_alias", True):
+        return [(attribute,)]
+    alias = field.validation_alias
+    choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+    if config.get("validate_by_name") or config.get("populate_by_name"):
+        choices = [*choices, attribute]
+    paths = [(one,) if isinstance(one, str) else tuple(one.path) for one in choices]
+    # A selector does not index lists.
+    return [path for path in paths if all(isinstance(part, str) for part in path)]
 
 
 def _bytes(message: Message) -> bytes:

@@ -14,7 +14,7 @@ from tidegate.decoding import (
     decoding,
     is_async,
     is_model,
-    json_path,
+    json_paths,
     literal_values,
     members,
     unaliased,
@@ -82,8 +82,9 @@ class Handler:
         """The selection as this handler's model spells it: in the decoded value, or else in the JSON."""
         if not selection.path:
             return selection
-        spelling = attribute_path if decoded else json_path
-        return Selection("body", ".".join(spelling(self.item, selection.path)))
+        if decoded:
+            return Selection("body", ".".join(attribute_path(self.item, selection.path)))
+        return selection._replace(spellings=tuple(json_paths(self.item, selection.path)))
 
 
 def _read_signature(function: Callable[..., Any], has_decoder: bool) -> tuple[Any, str | None]:

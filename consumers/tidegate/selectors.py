@@ -24,6 +24,8 @@ _DATETIME = TypeAdapter(datetime)
 class Selection(NamedTuple):
     kind: str
     target: Any = None
+    spellings: tuple[tuple[str, ...], ...] = ()
+    """Where a body's field may be, if not at `path`. The first that has a value counts."""
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -60,8 +62,8 @@ def reader(selection: Selection) -> Reader:
         case "header":
             return lambda message, _: message.header(target)
         case "body":
-            path = selection.path
-            return lambda _, body: _follow(body, path)
+            follow, where = _finding(selection)
+            return lambda _, body: follow(body, where)
         case "age":
             return lambda message, _: None if message.timestamp is None else message.timestamp + target
     return lambda message, _: target(message)
@@ -69,8 +71,9 @@ def reader(selection: Selection) -> Reader:
 
 def name_reader(selection: Selection) -> Callable[[Message, Any], bytes | None]:
     """Finds a name as bytes, so that `7`, `"7"` and `b"7"` are the same tenant or key."""
-    if path := selection.path:
-        return lambda _, body: as_name(_follow(body, path))
+    if selection.path:
+        follow, where = _finding(selection)
+        return lambda _, body: as_name(follow(body, where))
     read = reader(selection)
     return lambda message, body: as_name(read(message, body))
 
@@ -109,6 +112,18 @@ def as_time(value: object) -> float:
     """Seconds since 1970, from a datetime, ISO text, or Unix seconds or milliseconds. No zone means UTC."""
     moment = _DATETIME.validate_python(value)
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _finding(selection: Selection) -> tuple[Callable[[Any, Any], Any], Any]:
+    paths = selection.spellings or (selection.path,)
+    return (_follow, paths[0]) if len(paths) == 1 else (_follow_any, paths)
+
+
+def _follow_any(body: Any, paths: Sequence[tuple[str, ...]]) -> Any:
+    for path in paths:
+        if (value := _follow(body, path)) is not None:
+            return value
+    return None
 
 
 def _follow(value: Any, path: tuple[str, ...]) -> Any:

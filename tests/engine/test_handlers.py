@@ -7,8 +7,10 @@ import threading
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import pydantic
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
 
 from tidegate import App, ConfigError, Context, Message, Router
 from tidegate.testing import Harness
@@ -341,6 +343,58 @@ async def test_handlers_whose_models_spell_the_key_differently_share_its_order(a
             harness.put("in", {field: "a", "cents": cents}, headers={"type": kind})
         await harness.idle()
     order.check(6)
+
+
+class EitherCase(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
+    event_type: Literal["charge"] = "charge"
+    account_id: str
+    cents: int
+
+
+class Renamed(BaseModel):
+    account_id: str = Field(validation_alias=AliasChoices("payer.id", AliasPath("payer", "id")))
+    cents: int
+
+
+@pydantic.dataclasses.dataclass(config=ConfigDict(alias_generator=to_camel))
+class Camel:
+    account_id: str
+    cents: int
+
+
+@pytest.mark.parametrize(
+    ("model", "spellings"),
+    [
+        (EitherCase, [{"account_id": "a"}, {"accountId": "a"}]),
+        (Renamed, [{"payer.id": "a"}, {"payer": {"id": "a"}}]),
+        (Camel, [{"accountId": "a"}]),
+        (Renamed | Camel, [{"payer.id": "a"}, {"accountId": "a"}]),
+    ],
+)
+async def test_a_routed_handler_finds_its_key_in_every_spelling_of_its_model(app, model, spellings):
+    order = Order()
+
+    @app.handler("in", route_by="header:type", when="charge", order_by="body:account_id")
+    async def handle(body: model):
+        with order.running(body.account_id, body.cents):
+            await asyncio.sleep(1)
+
+    async with Harness(app) as harness:
+        for cents, account in enumerate(spellings * 3):
+            harness.put("in", account | {"cents": cents}, headers={"type": "charge"})
+        await harness.idle()
+    order.check(3 * len(spellings))
+
+
+async def test_a_route_is_found_in_every_spelling_of_its_model(app):
+    @app.handler("in", route_by="body:event_type")
+    async def handle(body: EitherCase): ...
+
+    async with Harness(app) as harness:
+        for by_alias in True, False:
+            await harness.send("in", EitherCase(account_id="a", cents=1).model_dump_json(by_alias=by_alias))
+    assert (len(harness.handled), harness.parked) == (2, [])
 
 
 async def test_a_stop_during_start_up_ends_it(app):
