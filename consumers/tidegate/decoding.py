@@ -98,15 +98,20 @@ def is_model(annotation: Any) -> bool:
     return all(member is NoneType or _fields(member) is not None for member in members(annotation))
 
 
-def attribute_path(annotation: Any, path: tuple[str, ...]) -> tuple[str, ...]:
+def attribute_path(annotation: Any, path: tuple[str, ...], *, in_json: bool = False) -> tuple[str, ...]:
     """`path` with aliases replaced by attribute names. A field that the model lacks is refused."""
     if not path or not is_model(annotation):
         return path
     known = {name: field for member in members(annotation) for name, field in (_fields(member) or {}).items()}
     if path[0] in known:
         attribute, inner = known[path[0]]
-        return attribute, *attribute_path(inner, path[1:])
-    if any(hasattr(member, path[0]) for member in members(annotation)):
+        return attribute, *attribute_path(inner, path[1:], in_json=in_json)
+    if owners := [member for member in members(annotation) if hasattr(member, path[0])]:
+        if in_json and not any(path[0] in getattr(one, "model_computed_fields", ()) for one in owners):
+            raise ConfigError(
+                f"{path[0]!r} is not a field of the JSON, which selectors read when there is a route_by=. "
+                "Name a field, or pass a function"
+            )
         return path
     raise ConfigError(f"the body has no field {path[0]!r}{suggestion(path[0], list(known))}")
 

@@ -397,6 +397,24 @@ async def test_a_route_is_found_in_every_spelling_of_its_model(app):
     assert (len(harness.handled), harness.parked) == (2, [])
 
 
+def test_a_routed_handler_cannot_select_a_property(app):
+    class Transfer(Charge):
+        @property
+        def ledger(self):
+            return self.account[:2]
+
+        @pydantic.computed_field
+        def sent(self) -> str:
+            return self.account
+
+    async def handle(body: Transfer): ...
+
+    app.handler("plain", order_by="body:ledger")(handle)
+    app.handler("computed", route_by="header:type", order_by="body:sent")(handle)
+    with pytest.raises(ConfigError, match="'ledger' is not a field of the JSON"):
+        app.handler("routed", route_by="header:type", order_by="body:ledger")(handle)
+
+
 async def test_a_stop_during_start_up_ends_it(app):
     @app.lifespan
     async def never_ready():
