@@ -5,6 +5,7 @@ import re
 from annotationlib import Format
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from tidegate.context import Context
@@ -31,6 +32,7 @@ _THREAD_CONCURRENCY = 100
 SourceName = str | re.Pattern[str]
 BROKER_ORDER = Selection("default")
 """Order by the record key where the broker has one."""
+GENERATORS = GeneratorType, AsyncGeneratorType
 
 
 @dataclass(eq=False, kw_only=True)
@@ -85,6 +87,11 @@ class Handler:
         if decoded:
             return Selection("body", ".".join(attribute_path(self.item, selection.path)))
         return selection._replace(spellings=tuple(json_paths(self.item, selection.path)))
+
+
+def unrun_generator() -> ConfigError:
+    """Only a call shows this, since a decorator may well run the generator that it wraps."""
+    return ConfigError("the handler returned a generator, which nothing runs: remove its `yield`")
 
 
 def _read_signature(function: Callable[..., Any], has_decoder: bool) -> tuple[Any, str | None]:

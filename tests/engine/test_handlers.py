@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import re
 import threading
 from dataclasses import dataclass
@@ -304,6 +305,29 @@ async def test_a_middleware_that_forgets_to_await_loses_nothing(app, caplog):
         await harness.send("in", {"accountId": "a", "cents": 1})
         assert (harness.handled, harness.pending("in")) == ([], 1)
     assert "without awaiting it" in caplog.text
+
+
+def plain_generator(body: bytes):
+    yield
+
+
+def passed_through(function):
+    return functools.wraps(function)(lambda body: function(body))
+
+
+@pytest.mark.parametrize("with_middleware", [False, True])
+@pytest.mark.parametrize("function", [generator, plain_generator])
+async def test_a_hidden_generator_does_not_finish_its_message(app, caplog, function, with_middleware):
+    async def wrap(ctx, call_next):
+        await call_next()
+
+    if with_middleware:
+        app.middleware(wrap)
+    app.handler("in")(passed_through(function))
+    # Not the harness, whose own middleware would be there in both cases.
+    async with app.running():
+        await app.publish("in", b"")
+        await until(lambda: "returned a generator" in caplog.text, 10)
 
 
 async def test_a_routed_handler_orders_by_an_aliased_field(app):

@@ -10,7 +10,7 @@ from typing import Any
 from tidegate.context import Context
 from tidegate.dependencies.dependency import RUNNER
 from tidegate.errors import ConfigError
-from tidegate.handler import Handler
+from tidegate.handler import GENERATORS, Handler, unrun_generator
 from tidegate.message import Message
 from tidegate.outcomes import Invalid
 from tidegate.runtime.runner import Runner
@@ -136,8 +136,11 @@ def _invoker(handler: Handler, threads: Threads, *, wrapped: bool) -> _Invoke:
         while (result := await in_thread(runner, body, job)) is NOT_STARTED:
             await runner.wait_for_lease(job)
         # A lambda or a wrapper may only have made the coroutine that does the work.
-        if result is not None and inspect.isawaitable(result):
-            await result
+        if result is not None:
+            if isinstance(result, GENERATORS):
+                raise unrun_generator()
+            if inspect.isawaitable(result):
+                await result
 
     return call_plain if handler.threaded else call
 

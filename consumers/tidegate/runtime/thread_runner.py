@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 from tidegate.dependencies.dependency import RUNNER
+from tidegate.handler import GENERATORS, unrun_generator
 from tidegate.runtime.runner import SLICE, Runner
 from tidegate.runtime.threads import NOT_STARTED, Call
 from tidegate.scheduling.job import Job
@@ -53,6 +54,8 @@ class ThreadRunner(Runner):
             return
         if isinstance(error, KeyboardInterrupt):
             raise error
+        if result is not None and isinstance(result, GENERATORS):
+            error = unrun_generator()
         if error is not None:
             self._failed(job, error, self.started + took)
             pool.rechecked = None
