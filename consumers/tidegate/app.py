@@ -153,7 +153,7 @@ class App(Router, Operations):
         The file and the overrides of earlier calls stay, unless this one replaces them.
         """
         file, given = file or self._file, self._overrides.overlaid(Settings.check(overrides, "Settings"))
-        self._settings = load_settings(self._code, file).overlaid(given)
+        self._settings = load_settings(self._code, file, given)
         self._file, self._overrides = file, given
         return self._settings
 

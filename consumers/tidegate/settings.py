@@ -90,13 +90,15 @@ class Settings(Schema):
     signals: dict[str, Thresholds] = Field(default_factory=dict)
 
 
-def load_settings(code: Settings, file: str | os.PathLike[str] | None = None) -> Settings:
-    """Lay the file and the environment over `code`. Only the default file may be missing."""
+def load_settings(
+    code: Settings, file: str | os.PathLike[str] | None = None, *overrides: Settings
+) -> Settings:
+    """Lay the file, the environment and any overrides over `code`. Only the default file may be missing."""
     file = file or os.environ.get(_FILE_VARIABLE, "").strip()
     file = file or (DEFAULT_FILE if os.path.exists(DEFAULT_FILE) else None)
     layers = [Settings.check(read_toml(Path(file)), str(file))] if file else []
     layers += [Settings.check(values, name) for name, values in _variables()]
-    for layer in layers:
+    for layer in (*layers, *overrides):
         code = _merged(code, layer)
     return code
 

@@ -109,6 +109,19 @@ def test_a_signal_names_its_bad_period(app):
         app.signal("pool", lambda: 0, every="often")
 
 
+def test_overrides_win_key_by_key(app, file):
+    file.write_text("[tenants.acme]\nweight = 3\nrate = 5\n[tenants.other]\nweight = 4")
+    app.configure(tenants={"acme": {"weight": 2}})
+    tenants = app.configure(tenants={"new": {"weight": 9}}).tenants
+    assert {name: (one.weight, one.rate) for name, one in tenants.items()} == {
+        "acme": (3, 5),
+        "other": (4, None),
+        "new": (9, None),
+    }
+    acme = app.configure(tenants={"acme": {"weight": 2}}).tenants["acme"]
+    assert (acme.weight, acme.rate) == (2, 5)
+
+
 def test_a_command_keeps_what_the_module_configured(app, file, monkeypatch):
     file.with_name("own.toml").write_text("buffer_messages = 7")
     app.configure("own.toml", grace=3, metrics=1)
