@@ -178,3 +178,16 @@ async def test_a_variable_reaches_any_name(app, file, monkeypatch):
     async with Harness(app) as harness:
         assert [route.settings.priority for route in harness.engine.routes] == ["urgent", "optional"]
     assert app.settings.tenants["*"].weight == 2
+
+
+async def test_a_private_dependency_limits_every_handler_of_its_name(file):
+    file.write_text('[dependencies."handler:handle"]\nmax_concurrency = 2\n[sources.c]\nmax_concurrency = 5')
+    app = App("memory://", group="code")
+    for source, limit in ("a", None), ("b", None), ("c", None), ("d", 9):
+
+        @app.handler(source, max_concurrency=limit)
+        async def handle(body: bytes): ...
+
+    async with Harness(app) as harness:
+        limits = [one.settings.max_concurrency for one in harness.engine.governor.bulkheads.values()]
+    assert limits == [2, 2, 5, 2]

@@ -175,7 +175,9 @@ class Engine:
             if family in self.governor.bulkheads:
                 name += f":{len(self._own) + 1}"
                 sections = sections_for(family, self.settings.dependencies)
-                settings = settings.overlaid(*sections, DependencySettings(max_concurrency=most))
+                settings = settings.overlaid(*sections)
+                if limit != handler.settings.max_concurrency:
+                    settings = settings.overlaid(DependencySettings(max_concurrency=most))
             self._own[handler, limit] = self.governor.add(name, settings, measured=measured, family=family)
         return self._own[handler, limit]
 
