@@ -3,7 +3,7 @@
 import inspect
 import re
 from annotationlib import Format
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -72,6 +72,9 @@ class Handler:
             attribute_path(self.item, selection.path if selection else (), in_json=not self.selects_decoded)
         if self.when and not self.route_by:
             raise ConfigError("when= needs route_by=, which says where to find the value")
+        for value in self.when:
+            if callable(value) or isinstance(value, re.Pattern | MappingView | Iterator | range):
+                raise ConfigError(f"when= takes a value or a list of values, not a {type(value).__name__}")
         if not self.when and self.route_by and self.route_by.path:
             self.when = literal_values(self.item, self.route_by.path)
         self.routes = {as_name(value) for value in self.when}

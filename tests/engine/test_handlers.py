@@ -6,6 +6,7 @@ import functools
 import re
 import threading
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Annotated, Literal
 
 import pydantic
@@ -254,6 +255,10 @@ async def generator(body: bytes):
         (good, {"batch_size": 10}, r"list\[T\]"),
         (good, {"retry": 3}, "tidegate.Retry"),
         (good, {"when": "a"}, "needs route_by"),
+        (good, {"route_by": "key", "when": StrEnum("Kind", "a b")}, "when= takes"),
+        (good, {"route_by": "key", "when": {"a": 1}.keys()}, "when= takes"),
+        (good, {"route_by": "key", "when": re.compile(r"a.*")}, "when= takes"),
+        (good, {"route_by": "key", "when": str.isupper}, "when= takes"),
         (good, {"decoder": "json"}, "decoder= takes a function"),
         (good, {"deadline": "5 mnutes"}, "deadline= takes a duration"),
         (good, {"deadline": 0}, "deadline= takes a duration above zero"),
