@@ -1,5 +1,6 @@
 """From what users publish to what adapters send."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,8 +20,12 @@ def encode_body(body: Any) -> bytes | None:
         return None if body is None else bytes(body)
     try:
         return body.encode() if isinstance(body, str) else to_json(body)
-    except PydanticSerializationError, UnicodeError:
-        raise ConfigError(f"This {type(body).__name__} cannot be sent as text or JSON: pass bytes") from None
+    except (PydanticSerializationError, UnicodeError) as error:
+        # Only a type's name is taken from the error, whose text may quote the body.
+        kind, unknown = type(body).__name__, re.search(r"unknown type: <class '([^']+)'>$", str(error))
+        if unknown and unknown[1].rpartition(".")[2] != kind:
+            raise ConfigError(f"This {kind} holds a {unknown[1]}, which cannot be sent as JSON") from None
+        raise ConfigError(f"This {kind} cannot be sent as text or JSON: pass bytes") from None
 
 
 def encode_headers(headers: Headers) -> list[tuple[str, bytes]]:

@@ -7,6 +7,7 @@ import re
 import threading
 from dataclasses import dataclass
 from enum import StrEnum
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import pydantic
@@ -519,3 +520,9 @@ async def test_a_context_variable_that_cannot_be_compared_costs_no_permit(app):
         for _ in range(3):
             harness.put("in", b"")
         await until(lambda: len(harness.handled) == 3, 5)
+
+
+async def test_a_body_that_cannot_be_published_names_the_type_at_fault(app):
+    with pytest.raises(ConfigError, match=r"dict holds a types\.SimpleNamespace") as caught:
+        await app.publish("out", {"rows": [SimpleNamespace(password="hunter2")]})
+    assert "hunter2" not in str(caught.value)
