@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 # Any fixed date serves as the start of virtual time; a plausible one keeps timestamps printable.
 _VIRTUAL_EPOCH = 1_800_000_000.0
+_epochs: WeakKeyDictionary[asyncio.AbstractEventLoop, float] = WeakKeyDictionary()
 
 
 class Clock(NamedTuple):
@@ -17,6 +19,11 @@ class Clock(NamedTuple):
     virtual: bool
 
 
+def start_from_now(loop: asyncio.AbstractEventLoop) -> None:
+    """Set the date of a virtual loop to the real one, from which it runs on."""
+    _epochs[loop] = time.time() - loop.time()
+
+
 def running_clock() -> Clock:
     """The clock of the running loop: virtual under looptime, else the system's.
 
@@ -25,5 +32,6 @@ def running_clock() -> Clock:
     """
     loop = asyncio.get_running_loop()
     if getattr(loop, "looptime_on", False):
-        return Clock(loop.time, lambda: _VIRTUAL_EPOCH + loop.time(), virtual=True)
+        epoch = _epochs.get(loop, _VIRTUAL_EPOCH)
+        return Clock(loop.time, lambda: epoch + loop.time(), virtual=True)
     return Clock(time.monotonic, time.time, virtual=False)

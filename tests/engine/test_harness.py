@@ -1,6 +1,7 @@
 """The harness changes no call's path, and refuses what would make a test pass for the wrong reason."""
 
 import re
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -126,3 +127,18 @@ async def test_a_crash_stores_nothing_of_what_a_lifespan_publishes_at_its_end(ap
     async with Harness(app) as harness:
         await harness.restart(crash=True)
     assert [message.body for message in harness.published("news")] == [b"up", b"up", b"down"]
+
+
+async def test_deadlines_can_be_set_from_the_real_time(app):
+    @app.handler("in", deadline="header:until")
+    async def handle(body: str): ...
+
+    for _ in range(2):
+        async with Harness(app) as harness:
+            for body, minutes in ("late", -1), ("in time", 1):
+                await harness.send(
+                    "in", body, headers={"until": datetime.now(UTC) + timedelta(minutes=minutes)}
+                )
+            await harness.advance("2m")
+        assert [message.body for message in harness.handled] == [b"in time"]
+        assert [(one.message.body, one.reason) for one in harness.parked] == [(b"late", "expired")]

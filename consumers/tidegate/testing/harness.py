@@ -7,6 +7,7 @@ from typing import Any, Self
 import looptime
 
 from tidegate.app import App
+from tidegate.clock import start_from_now
 from tidegate.dependencies.calls import TICK
 from tidegate.errors import BrokerError, TidegateError
 from tidegate.message import Message
@@ -50,6 +51,7 @@ class Harness(Recording):
                 start = None if hasattr(loop, "looptime_on") else loop.time()
                 patched = looptime.patch_event_loop(loop, start=start, noop_cycles=0, _enabled=False)
                 clock.enter_context(patched.looptime_enabled())
+                start_from_now(loop)
             await self._start()
             self._clock = clock.pop_all()
         return self
