@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.place import Place
 from tidegate.overload.governor import Governor
 from tidegate.overload.levels import Level
 from tidegate.overload.policy import REDUCED_SHARE, Action
@@ -50,7 +51,7 @@ class Admission:
     def waited(self, seconds: float) -> None:
         pass
 
-    def limit_thread(self, bulkhead: Bulkhead | None) -> None:
+    def limit_thread(self, blocks: Sequence[Place]) -> None:
         pass
 
     def call_succeeded(self, bulkhead: Bulkhead) -> None:
