@@ -198,3 +198,25 @@ async def test_a_handler_with_two_rates_gets_its_share_of_them(app, priority, ra
         await harness.advance(11)
         assert count(harness, "both") >= least * 10 * rate
         assert 10 * rate <= count(harness, "a") + count(harness, "both") <= 11.1 * rate
+
+
+@pytest.mark.parametrize(
+    ("other", "limit"), [({"rate": 0.2}, None), ({"max_concurrency": 1}, None), ({}, 1)], ids=str
+)
+async def test_a_slow_rate_is_not_kept_for_a_handler_that_waits_for_something_else(app, other, limit):
+    api = app.dependency("api", rate=10)
+
+    @app.handler("plain", uses=api)
+    async def plain(body: bytes): ...
+
+    @app.handler("both", uses=[api, app.dependency("other", **other)], max_concurrency=limit)
+    async def both(body: bytes):
+        await asyncio.sleep(3)
+
+    async with Harness(app) as harness:
+        for _ in range(300):
+            harness.put("plain", b"")
+            harness.put("both", b"")
+        await harness.advance(20)
+        assert count(harness, "plain") >= 180
+        assert count(harness, "both") >= 3

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tidegate.clock import Clock
@@ -36,6 +36,7 @@ class Reservation(NamedTuple):
     rank: int
     route: object
     needs_others: bool
+    bulkheads: Sequence[Bulkhead]
 
     def beats(self, rank: float, route: object) -> bool:
         return route is not self.route and (self.rank < rank or (self.rank == rank and route is not None))
@@ -226,10 +227,17 @@ class Bulkhead:
 
     def _left_for(self, now: float, rank: float, route: object, rate: float) -> float:
         """For how many seconds this caller must leave a token in the bucket for another."""
-        # Until there is a second one. A slow bucket holds only one, so that is kept every other second.
-        if self.reservation and self.reservation.beats(rank, route) and (rate >= _HOLDS_TWO or now % 2 >= 1):
-            return 1 / rate
+        # Until there is a second one. A slow bucket holds only one, and gains nothing while that is kept.
+        # So it is kept every other second, and only for a route that could start before the next was due.
+        if (kept := self.reservation) and kept.beats(rank, route):
+            others = (one._opens_within(now, 1 / rate) for one in kept.bulkheads if one is not self)
+            if rate >= _HOLDS_TWO or (now % 2 >= 1 and all(others)):
+                return 1 / rate
         return _HEAD_START if route is None and self.wanted_above(math.ceil(rank), now) else 0.0
+
+    def _opens_within(self, now: float, seconds: float) -> bool:
+        wait = max(self._paused_until - now, self.bucket.wait(now) if self.bucket else 0.0)
+        return self.in_flight < self.limit and wait <= seconds
 
     def _open_now(self, now: float, rank: float, route: object) -> bool:
         wait = max(self._paused_until - now, self.breaker.probe_wait(now))

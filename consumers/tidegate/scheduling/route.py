@@ -93,7 +93,7 @@ class Route:
         self.mean_time = 0.0
         self.times = Histogram()
         self.on_success: Callable[[Job], None] | None = None
-        self._reservation = Reservation(self.rank, self, len(uses) > 1)
+        self._reservation = Reservation(self.rank, self, len(uses) > 1, self.bulkheads)
         self._scheduler = scheduler
         self._rules = rules
         self._capped = rules.capped and handler.tenant is not None
