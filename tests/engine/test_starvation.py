@@ -220,3 +220,25 @@ async def test_a_slow_rate_is_not_kept_for_a_handler_that_waits_for_something_el
         await harness.advance(20)
         assert count(harness, "plain") >= 180
         assert count(harness, "both") >= 3
+
+
+@pytest.mark.parametrize("rate", [10, 100])
+async def test_a_backlog_of_a_higher_priority_leaves_some_of_a_rate_to_further_calls(app, rate):
+    api = app.dependency("api", rate=rate)
+
+    @app.handler("high", uses=api, priority="high")
+    async def once(body: bytes): ...
+
+    @app.handler("default", uses=api)
+    async def twice(body: bytes):
+        for _ in range(2):
+            async with api.call():
+                await asyncio.sleep(0.003)
+
+    async with Harness(app) as harness:
+        for _ in range(25 * rate):
+            harness.put("high", b"")
+            harness.put("default", b"")
+        await harness.advance(20)
+        assert count(harness, "default") >= 0.02 * 20 * rate
+        assert count(harness, "high") >= 0.8 * 20 * rate

@@ -24,6 +24,8 @@ LONGEST_PAUSE = 60.0
 # Callers in the line are served before the scheduler is, so they leave a token this long to handlers of a
 # higher priority. The bucket holds more than that, so the rate stays the same.
 _HEAD_START = 0.02
+# After this many tokens have gone to others, the line has the next, so that it never starves.
+_MOST_PASSED_OVER = 15
 # Calls a second from which a bucket has room for a second token, and for a timer that fires late.
 _HOLDS_TWO = 40
 WANTED_FOR = 10.0
@@ -74,6 +76,7 @@ class Bulkhead:
         self._paused_until = 0.0
         self._contested = False
         self._line = Line()
+        self._passed_over = 0
         self._timer: asyncio.TimerHandle | None = None
         self._reopens_at = math.inf
 
@@ -102,6 +105,8 @@ class Bulkhead:
         self.in_flight += 1
         if self.bucket is not None:
             self.bucket.take()
+            if self._line.waiters:
+                self._passed_over += 1
 
     def release(self) -> None:
         self.in_flight -= 1
@@ -264,9 +269,10 @@ class Bulkhead:
         now = self._clock.now()
         if self.in_flight >= self.limit or self._reserved(now, rank, None):
             return False
-        if not self._open_now(now, rank, None):
+        if not self._open_now(now, -1 if self._passed_over >= _MOST_PASSED_OVER else rank, None):
             return False
         self._take_alone(now)
+        self._passed_over = 0
         return True
 
     def _take_alone(self, now: float) -> None:
