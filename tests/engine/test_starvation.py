@@ -242,3 +242,27 @@ async def test_a_backlog_of_a_higher_priority_leaves_some_of_a_rate_to_further_c
         await harness.advance(20)
         assert count(harness, "default") >= 0.02 * 20 * rate
         assert count(harness, "high") >= 0.8 * 20 * rate
+
+
+async def drain_after_a_pause(app, keys=0):
+    """Returns the seconds that 10,000 mails take, which were set aside while their handler was paused."""
+
+    @app.handler("in", route_by="header:type", when="payment")
+    async def pay(n: int): ...
+
+    async with Harness(app) as harness:
+        harness.force_level("degraded")
+        for n in range(10_000):
+            harness.put("in", n, key=n % keys if keys else None, headers={"type": "mail"})
+        harness.put("in", 0, headers={"type": "payment"})
+        await until(lambda: harness.handled, 15)
+        harness.force_level(None)
+        return await until(lambda: harness.pending("in") == 0, 100)
+
+
+async def test_keyless_messages_that_were_set_aside_come_back_at_full_concurrency(app):
+    @app.handler("in", route_by="header:type", when="mail", priority="optional")
+    async def mail(n: int):
+        await asyncio.sleep(1)
+
+    assert await drain_after_a_pause(app) < 30
