@@ -266,3 +266,12 @@ async def test_keyless_messages_that_were_set_aside_come_back_at_full_concurrenc
         await asyncio.sleep(1)
 
     assert await drain_after_a_pause(app) < 30
+
+
+@pytest.mark.parametrize("keys", [1, 3])
+async def test_a_batch_does_not_wait_for_more_than_the_lanes_of_its_keys_may_give(app, keys):
+    @app.handler("in", route_by="header:type", when="mail", priority="optional", batch_size=999, batch_wait=2)
+    async def mail(numbers: list[int]):
+        await asyncio.sleep(0.05)
+
+    assert await drain_after_a_pause(app, keys) < 15

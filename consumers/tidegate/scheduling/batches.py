@@ -130,7 +130,8 @@ class BatchRoute(Route):
         if first is None or holding.countdown > 0 or len(holding.held) - self._in_batches >= size:
             return False
         wait = first.arrived + self.settings.batch_wait - now
-        if wait < 1e-6 or first.company:
+        # A lane that holds its share gives no more until some of that has run.
+        if wait < 1e-6 or first.company or (first.lane is not None and first.lane.held >= first.lane.share):
             return False
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(max(wait, 0.001), self._filled)
