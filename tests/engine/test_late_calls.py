@@ -315,3 +315,22 @@ async def test_a_handler_that_calls_at_once_does_not_spend_the_extra_permits(app
         fill(harness, "whole", 1000)
         await asyncio.sleep(5)
     assert 10 <= gauge.peak <= 40
+
+
+async def test_a_nested_block_waits_out_a_retry_after(app):
+    db, calls = app.dependency("db"), []
+
+    @app.handler("a", uses=db)
+    async def handle(body: bytes):
+        async with db.call():
+            for _ in range(2):
+                with suppress(Overloaded):
+                    async with db.call():
+                        calls.append(now())
+                        raise Overloaded(retry_after=2)
+
+    async with Harness(app) as harness:
+        harness.put("a", b"")
+        await until(lambda: harness.handled, 5)
+        assert harness.engine.governor.bulkheads["db"].in_flight == 0
+    assert calls[1] - calls[0] >= 2

@@ -142,7 +142,7 @@ class Bulkhead:
         began = self._clock.now()
         if lent := lender is not None and lender.give_up_permit():
             self.in_flight -= 1
-        if lent and not (self.bucket and self.bucket.wait(began)):
+        if lent and not (self.is_pushing_back(began) or (self.bucket and self.bucket.wait(began))):
             self.take()
         else:
             await self.acquire(rank, wait, nested=lender is not None)
