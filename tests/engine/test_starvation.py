@@ -197,6 +197,7 @@ async def test_a_handler_with_two_rates_gets_its_share_of_them(app, priority, ra
                 harness.put(source, b"")
         await harness.advance(11)
         assert count(harness, "both") >= least * 10 * rate
+        assert count(harness, "a") >= 0.02 * 10 * rate
         assert 10 * rate <= count(harness, "a") + count(harness, "both") <= 11.1 * rate
 
 

@@ -26,6 +26,8 @@ LONGEST_PAUSE = 60.0
 _HEAD_START = 0.02
 # After this many tokens have gone to others, the line has the next, so that it never starves.
 _MOST_PASSED_OVER = 15
+# A route counts as starved once this many tokens have come since its last start.
+_STARVED_TOKENS = 8
 # Calls a second from which a bucket has room for a second token, and for a timer that fires late.
 _HOLDS_TWO = 40
 WANTED_FOR = 10.0
@@ -80,12 +82,17 @@ class Bulkhead:
         self._timer: asyncio.TimerHandle | None = None
         self._reopens_at = math.inf
 
-    def admits(self, now: float, rank: float, route: object = None, *, favoured: bool = False) -> bool:
-        """A `favoured` route has the turn that keeps its priority from starving, so it leaves no token."""
+    def admits(self, now: float, rank: float, route: object = None, *, starved: float = 0.0) -> bool:
+        """`starved` is how long a route has gone without a start, if it has its priority's favoured turn.
+
+        After long enough it leaves no token. Any sooner, it would take every such turn from the others.
+        """
         behind = self._line.waiters and self._line.waiters[0][0] <= rank
         if behind or self._reserved(now, rank, route):
             return False
-        return self._open_now(now, -1 if favoured else rank, route)
+        if starved and self.bucket is not None and starved * self.bucket.rate >= _STARVED_TOKENS:
+            rank = -1
+        return self._open_now(now, rank, route)
 
     def reserve(self, reservation: Reservation) -> None:
         # Where one route reserves, all must: it would otherwise get every permit that comes free.

@@ -33,10 +33,10 @@ class Route:
     # Past 30 attributes in a `__dict__`, CPython finds each of them, and each method, the slow way.
     __slots__ = (
         "__weakref__", "_capped", "_instant", "_instants", "_marked", "_reservation", "_retry_credit",
-        "_rules", "_scheduler", "_starts", "_times", "_unchecked", "bind", "blame", "bulkheads", "call",
-        "clears", "full_needs", "handled", "handler", "holding", "is_replay", "level", "listed", "mean_time",
-        "needs", "on_success", "own", "paused", "paused_tenants", "policy", "queue", "rank", "retries",
-        "running", "screen", "screening", "settings", "source", "timeout", "times", "unfinished",
+        "_rules", "_scheduler", "_starts", "_times", "_took_at", "_unchecked", "bind", "blame", "bulkheads",
+        "call", "clears", "full_needs", "handled", "handler", "holding", "is_replay", "level", "listed",
+        "mean_time", "needs", "on_success", "own", "paused", "paused_tenants", "policy", "queue", "rank",
+        "retries", "running", "screen", "screening", "settings", "source", "timeout", "times", "unfinished",
         "whole_call",
     )  # fmt: skip
 
@@ -101,6 +101,7 @@ class Route:
         self._times: list[float] = []
         self._instants, self._instant = 0, (0.0, 0.0)
         self._retry_credit = 0.0
+        self._took_at = clock.now()
         self._unchecked = False
         self._marked: Sequence[Bulkhead] = ()
         self.whole_call.door.whole_calls[own] = lambda: own.in_flight
@@ -121,7 +122,8 @@ class Route:
                     self._reserve(bulkhead)
                 return None
             if bulkhead.guarded:
-                if not bulkhead.admits(now, self.rank, self, favoured=needs is self.full_needs):
+                starved = now - self._took_at if needs is self.full_needs else 0.0
+                if not bulkhead.admits(now, self.rank, self, starved=starved):
                     if bulkhead.rate_limited >= now:
                         self._reserve(bulkhead)
                     return None
@@ -140,6 +142,7 @@ class Route:
         if job is not None:
             job.busy = True
             if guarded:
+                self._took_at = now
                 self._drop_reservation()
                 for bulkhead in self.bulkheads:
                     bulkhead.take()
