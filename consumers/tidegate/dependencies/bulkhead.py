@@ -2,8 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker, Witness
@@ -13,6 +12,7 @@ from tidegate.dependencies.limit import AdaptiveLimit
 from tidegate.dependencies.line import Line
 from tidegate.dependencies.place import Place
 from tidegate.dependencies.rate import Bucket
+from tidegate.dependencies.reservation import Reservation
 from tidegate.outcomes import Overloaded, Refused
 from tidegate.overload.levels import PRIORITIES
 from tidegate.settings import DependencySettings
@@ -28,22 +28,8 @@ _HEAD_START = 0.02
 _MOST_PASSED_OVER = 15
 # A route counts as starved once this many tokens have come since its last start.
 _STARVED_TOKENS = 8
-# Calls a second from which a bucket has room for a second token, and for a timer that fires late.
-_HOLDS_TWO = 40
 WANTED_FOR = 10.0
 """A priority wants a dependency for this many seconds after it last had work for it."""
-
-
-class Reservation(NamedTuple):
-    """Keeps a dependency's last permit and token for a route that others would always beat to it."""
-
-    rank: int
-    route: object
-    needs_others: bool
-    bulkheads: Sequence[Bulkhead]
-
-    def beats(self, rank: float, route: object) -> bool:
-        return route is not self.route and (self.rank < rank or (self.rank == rank and route is not None))
 
 
 class Bulkhead:
@@ -104,6 +90,10 @@ class Bulkhead:
 
     def is_pushing_back(self, now: float) -> bool:
         return now < self._paused_until
+
+    def opens_within(self, now: float, seconds: float) -> bool:
+        wait = max(self._paused_until - now, self.bucket.wait(now) if self.bucket else 0.0)
+        return self.in_flight < self.limit and wait <= seconds
 
     def wanted_above(self, rank: int, now: float) -> bool:
         return rank > 0 and now - max(self.wanted[:rank]) < WANTED_FOR
@@ -231,25 +221,13 @@ class Bulkhead:
         return min(self.ceiling, self.adaptive.limit + self.door.ahead) if self.adaptive else self.ceiling
 
     def _reserved(self, now: float, rank: float, route: object) -> bool:
-        reservation = self.reservation
-        if reservation is None or self.in_flight + 1 < self.limit or not reservation.beats(rank, route):
-            return False
-        # Its other dependency may stay full for long, so an only permit is kept every other second.
-        return not (reservation.needs_others and self.limit == 1 and now % 2 < 1)
+        return self.reservation is not None and self.reservation.keeps_permit(self, now, rank, route)
 
     def _left_for(self, now: float, rank: float, route: object, rate: float) -> float:
         """For how many seconds this caller must leave a token in the bucket for another."""
-        # Until there is a second one. A slow bucket holds only one, and gains nothing while that is kept.
-        # So it is kept every other second, and only for a route that could start before the next was due.
-        if (kept := self.reservation) and kept.beats(rank, route):
-            others = (one._opens_within(now, 1 / rate) for one in kept.bulkheads if one is not self)
-            if rate >= _HOLDS_TWO or (now % 2 >= 1 and all(others)):
-                return 1 / rate
+        if self.reservation is not None and self.reservation.keeps_token(self, now, rank, route):
+            return 1 / rate  # Until there is a second one.
         return _HEAD_START if route is None and self.wanted_above(math.ceil(rank), now) else 0.0
-
-    def _opens_within(self, now: float, seconds: float) -> bool:
-        wait = max(self._paused_until - now, self.bucket.wait(now) if self.bucket else 0.0)
-        return self.in_flight < self.limit and wait <= seconds
 
     def _open_now(self, now: float, rank: float, route: object) -> bool:
         wait = max(self._paused_until - now, self.breaker.probe_wait(now))

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
 from tidegate.clock import Clock
-from tidegate.dependencies.bulkhead import Bulkhead, Reservation
+from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.reservation import Reservation
 from tidegate.handler import Handler
 from tidegate.overload.levels import PRIORITIES, Level
 from tidegate.overload.policy import REDUCED_SHARE, Row
