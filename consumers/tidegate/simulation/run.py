@@ -99,7 +99,7 @@ class _Simulation:
             handler = self._handler(source, app.dependencies[scenario.uses(source)])
             app.handler(source, name=source, priority=traffic.priority, uses=scenario.uses(source))(handler)
         # Settings written for a real service also name things that the scenario leaves out.
-        given, kept = app.configure(config), {}
+        given = app.configure(config, group=_GROUP, metrics=None, grace=0)
         self._result.ignored = []
         known = {
             "sources": [*scenario.sources],
@@ -108,10 +108,10 @@ class _Simulation:
         }
         for table, names in known.items():
             sections = getattr(given, table)
-            used = {key for key in sections for name in names if sections_for(name, {key: key})}
-            kept[table] = {key: section for key, section in sections.items() if key in used}
-            self._result.ignored += [f"{table}.{key}" for key in sections if key not in used]
-        app.configure(config, group=_GROUP, metrics=None, grace=0, **kept)
+            for key in list(sections):
+                if not any(sections_for(name, {key: key}) for name in names):
+                    del sections[key]
+                    self._result.ignored.append(f"{table}.{key}")
         return app
 
     def _handler(self, source: str, dependency: Dependency) -> Callable[[bytes], Any]:
