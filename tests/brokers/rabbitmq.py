@@ -12,6 +12,7 @@ from .process import Daemon, run
 
 # An idle Erlang scheduler spins before it sleeps, which starves the tests on a small machine.
 NO_BUSY_WAIT = "+sbwt none +sbwtdcpu none +sbwtdio none"
+_ERLANG_FLAGS = f"{NO_BUSY_WAIT} -kernel inet_dist_use_interface {{127,0,0,1}}"
 
 
 class NativeRabbitMQ(NativeBroker):
@@ -79,8 +80,9 @@ class NativeRabbitMQ(NativeBroker):
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": HOST,
             "ERL_EPMD_PORT": str(self._epmd_port),
-            # Reaches the command-line tools too, which are Erlang nodes with listeners of their own.
-            "ERL_FLAGS": f"{NO_BUSY_WAIT} -kernel inet_dist_use_interface {{127,0,0,1}}",
+            "ERL_FLAGS": _ERLANG_FLAGS,
+            # The command-line tools are Erlang nodes with listeners of their own, and overwrite ERL_FLAGS.
+            "RABBITMQ_CTL_ERL_ARGS": _ERLANG_FLAGS,
             "RABBITMQ_NODENAME": self.node,
             "RABBITMQ_DIST_PORT": str(self._dist_port),
             "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
