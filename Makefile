@@ -13,6 +13,9 @@ help:
 	@echo "make brokers  keep Kafka and RabbitMQ running for repeated test runs"
 	@echo "make bench    compare speed with the bare clients and the peers; pass options in ARGS"
 
+# The tests start hundreds of workers, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 demo: $(VENV)/.installed
 	$(BIN)/tidegate demo
 

@@ -9,7 +9,8 @@ from .ledger import Kind
 from .scenario import cases, ordered_or_not, scenario
 from .script import Script, keyed
 
-SOAK = [pytest.mark.soak, pytest.mark.timeout(600)]
+# The scenarios play together, and several start brokers of their own.
+pytestmark = pytest.mark.timeout(600)
 
 
 @scenario("rabbitmq", "quorum", own_broker={})
@@ -67,8 +68,8 @@ async def test_thirty_deferrals_and_thirty_pauses_stay_under_the_delivery_limit(
 
 
 @cases(
-    pytest.param((True, "terminate"), id="ordered-terminate", marks=SOAK),
-    pytest.param((False, "terminate"), id="unordered-terminate", marks=SOAK),
+    pytest.param((True, "terminate"), id="ordered-terminate", marks=pytest.mark.soak),
+    pytest.param((False, "terminate"), id="unordered-terminate", marks=pytest.mark.soak),
     pytest.param((True, "cut"), id="ordered-cut"),
     pytest.param((False, "cut"), id="unordered-cut"),
 )
@@ -79,7 +80,8 @@ async def test_thirty_restarts_stay_under_the_delivery_limit(stage, case):
     await stage.send(keyed(30, keys=3, act="hang"))
     worker = await stage.start()
     for _ in range(30):
-        await stage.until(lambda: worker.status.held == 30, "the worker to hold them all")  # noqa: B023
+        # A cut between a copy and its ack leaves both.
+        await stage.until(lambda: worker.status.held >= 30, "the worker to hold them all")  # noqa: B023
         if ending == "cut":
             with stage.disturbing(worker):
                 worker.proxy.refuse()
