@@ -15,7 +15,7 @@ from tidegate.telemetry.catalog import METRICS
 from tidegate.telemetry.metrics import Collector
 from tidegate.telemetry.status import HEAVIEST
 
-virtual = pytest.mark.looptime
+virtual = pytest.mark.looptime(noop_cycles=0)
 
 
 def test_the_reference_lists_what_the_collector_gives():

@@ -13,7 +13,7 @@ from tidegate.errors import BrokerError
 from tidegate.telemetry.snapshot import Status
 from tidegate.telemetry.status import HEAVIEST, fresh, status
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.looptime(noop_cycles=0)
 
 
 def source(app):

@@ -18,7 +18,7 @@ from tests.rigs.waiting import eventually
 from tests.telemetry.support import forever
 from tidegate import App, Defer, Park, Retry
 
-virtual = pytest.mark.looptime
+virtual = pytest.mark.looptime(noop_cycles=0)
 TRACEPARENT = b"00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
 

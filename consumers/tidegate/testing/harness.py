@@ -49,7 +49,9 @@ class Harness(Recording):
                 if not isinstance(loop, asyncio.BaseEventLoop):
                     raise TidegateError("A virtual clock needs asyncio's own event loop: pass virtual=False")
                 start = None if hasattr(loop, "looptime_on") else loop.time()
-                patched = looptime.patch_event_loop(loop, start=start, noop_cycles=0, _enabled=False)
+                patched = looptime.patch_event_loop(loop, _enabled=False)
+                # Under pytest it is patched already, to spin 42 times before each step of its clock.
+                patched.setup_looptime(start=start, noop_cycles=0)
                 clock.enter_context(patched.looptime_enabled())
                 start_from_now(loop)
             await self._start()
