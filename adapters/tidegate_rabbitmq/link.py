@@ -216,7 +216,7 @@ class Link:
 
         parameters = copy.copy(self.options.parameters)
         parameters.client_properties = {"connection_name": name, **(parameters.client_properties or {})}
-        wire = Wire(parameters, opened, opened, closed, loop)
+        wire = Wire(parameters, opened, closed)
         self._wires[wire] = ended
         try:
             error = await outcome

@@ -6,13 +6,16 @@ are taken out of the stream before pika sees them, and their properties stay enc
 module that touches pika's private names.
 """
 
+import errno
+import os
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from pika import spec
-from pika.adapters.asyncio_connection import AsyncioConnection
+from pika.adapters.asyncio_connection import AsyncioConnection, _AsyncioIOServicesAdapter
 from pika.channel import Channel
+from pika.connection import Parameters
 
 from tidegate_rabbitmq.message import RabbitMessage
 
@@ -33,8 +36,19 @@ _END = bytes([spec.FRAME_END])
 _OVERHEAD = spec.FRAME_HEADER_SIZE + spec.FRAME_END_SIZE
 
 
+class _Services(_AsyncioIOServicesAdapter):
+    def create_streaming_connection(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().create_streaming_connection(*arguments, **options)
+        except ValueError:
+            # The socket was reset just after it connected. pika would log this, and wait out its timeout.
+            return options["on_done"](OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET)))
+
+
 class Wire(AsyncioConnection):
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(
+        self, parameters: Parameters, opened: Callable[..., None], closed: Callable[..., None]
+    ) -> None:
         self.receivers: dict[int, Callable[[list[RabbitMessage]], None]] = {}
         """For each channel, what takes the deliveries, or the returns, of one read."""
         self.asked: list[str] = []
@@ -44,7 +58,7 @@ class Wire(AsyncioConnection):
         self._partial: dict[int, RabbitMessage] = {}
         self._sizes: dict[int, int] = {}
         self._pieces: dict[int, list[bytes]] = {}
-        super().__init__(*arguments)
+        super().__init__(parameters, opened, opened, closed, _Services())
 
     @property
     def max_properties(self) -> int:

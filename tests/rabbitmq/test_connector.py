@@ -3,8 +3,10 @@
 import asyncio
 import math
 import random
+import socket
 
 import pytest
+from pika.adapters.utils.connection_workflow import AMQPConnector
 
 from tests.rigs import Proxy
 from tidegate.errors import BrokerError
@@ -81,3 +83,20 @@ async def test_an_interruption_that_goes_on_ends_the_start(rig, monkeypatch):
     async with Interrupting(rig.url, "refuse", 60) as proxy, asyncio.timeout(10):
         with pytest.raises(BrokerError, match=f"Cannot connect to RabbitMQ at .*{proxy.port}"):
             await rig.broker(proxy.url).connect(rig.group)
+
+
+async def test_a_reset_just_after_the_tcp_handshake_fails_that_attempt_at_once(rig, monkeypatch, caplog):
+    proxy, connected = await rig.proxy(), AMQPConnector._on_tcp_connection_done
+    broker = rig.broker(proxy.url)
+    await broker.connect(rig.group)
+
+    def reset_once(attempt, error):
+        monkeypatch.undo()
+        attempt._sock.close()
+        attempt._sock = socket.socket()
+        connected(attempt, error)
+
+    monkeypatch.setattr(AMQPConnector, "_on_tcp_connection_done", reset_once)
+    await cut(proxy, broker)
+    assert "reset by peer. Still trying" in caplog.text
+    assert "Traceback" not in caplog.text
