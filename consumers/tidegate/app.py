@@ -270,11 +270,8 @@ class App(Router, Operations):
             connected = await stack.enter_async_context(self.connected(broker))
             governor = self.governor()
             stack.callback(self._retire, governor)
-            governor.may_read.clear()
             for lifespan in self._lifespans:
                 await stack.enter_async_context(lifespan())
-            governor.may_read.set()
-            stack.callback(governor.may_read.clear)
             middleware = [*tracing_middleware(connected, self.settings), *self._middleware]
             engine = self.engine = Engine(connected, governor, self.handlers, middleware)
             await stack.enter_async_context(

@@ -198,23 +198,3 @@ async def test_a_signal_is_read_again_after_a_read_that_hung_or_was_cancelled(ap
     async with Harness(app):
         await until(lambda: app.level == Level.DEGRADED, 35)
     assert caplog.text.count("Signal 'pool' cannot be read") == 1
-
-
-async def test_a_signal_is_read_only_while_the_lifespans_are_open():
-    app, pools, seen = App("memory://", group="g"), [], []
-
-    @app.lifespan
-    async def pool():
-        await asyncio.sleep(3)
-        pools.append("open")
-        yield
-        pools.clear()
-        await asyncio.sleep(3)
-
-    @app.handler("in")
-    async def handle(body: bytes): ...
-
-    app.signal("pool", lambda: seen.append(len(pools)), elevated=5)
-    async with Harness(app) as harness:
-        await harness.advance(2)
-    assert set(seen) == {1}

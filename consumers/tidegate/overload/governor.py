@@ -58,9 +58,6 @@ class Governor:
         self.before_tick: list[Callable[[float], None]] = []
         self.after_tick: list[Callable[[float], None]] = []
         self.ticked_at = self.clock.now()
-        self.may_read = asyncio.Event()
-        """Clear while lifespans open and close, since users' signals may need their resources."""
-        self.may_read.set()
         self._signals: dict[str, DependencySignals] = {}
         self._process = (
             None if self.clock.virtual else ProcessSignals(memory_steps=self.classifier.steps("memory"))
@@ -164,7 +161,6 @@ class Governor:
         failing, task = False, asyncio.current_task()
         assert task is not None
         while True:
-            await self.may_read.wait()
             try:
                 value = signal.read()
                 if inspect.isawaitable(value):
