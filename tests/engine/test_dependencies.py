@@ -35,7 +35,7 @@ async def test_handlers_share_a_limit_and_a_full_one_blocks_nobody_else(app):
         assert (gauge.peak, len(harness.handled), str(db.level)) == (3, 300, "NORMAL")
 
 
-@pytest.mark.parametrize("rate", [0.5, 20, 200])
+@pytest.mark.parametrize("rate", [0.5, 20, 500])
 async def test_a_rate_holds_in_every_window(app, rate):
     starts = []
 
