@@ -21,9 +21,11 @@ _ACK_DELAY = 0.002
 # messages for each single ack, so those wait this long for the gaps to close. Not on an ordered queue, where
 # a crash could then repeat a key's message without its later ones.
 _GAP_TIME = 0.5
-# An ordered queue cannot be cancelled unless its window is full, so acks are withheld for as long as the
-# promise of a prompt ack comfortably allows.
+# An ordered queue cannot be cancelled unless its window is full, so its acks are withheld for longer.
 _ORDERED_FILL_TIME = 0.25
+# A window takes a round trip to fill. The wait for a distant or busy broker doubles up to this, which leaves
+# an ack within its promised second.
+_LONGEST_FILL_TIME = 0.8
 # A window is changed when it is off by this factor, since each change stalls the queue for a few ms.
 _TOLERANCE = 1.5
 # The mean size follows about this many messages.
@@ -71,6 +73,7 @@ class Feed:
         self._ack_at = 1
         self._timer: asyncio.Handle | None = None
         self._gaps_since = math.inf
+        self._fill_time = self._least_fill_time = _ORDERED_FILL_TIME if ordered else FILL_TIME
         channel.receive(self._on_messages)
 
     @property
@@ -101,7 +104,7 @@ class Feed:
         if len(released) == self._ack_at and self._mode != "changing":
             self._schedule(0)
         elif self._timer is None:
-            self._schedule(self._fill_time() if self._mode == "changing" else _ACK_DELAY)
+            self._schedule(self._fill_time if self._mode == "changing" else _ACK_DELAY)
 
     async def attach(self) -> None:
         """Open a consumer for one message. It stays until that has come."""
@@ -221,7 +224,7 @@ class Feed:
             await self._consume(1 if self._anchored else self._window)
 
     async def _consume(self, prefetch: int) -> None:
-        self._ack_at = max(prefetch // 4, 1)
+        self._ack_at, self._fill_time = max(prefetch // 4, 1), self._least_fill_time
         await self.consumer.open(prefetch)
 
     def _must_stop(self) -> bool:
@@ -248,8 +251,11 @@ class Feed:
     def _steered(self) -> bool:
         return self._mode in {"steady", "changing"}
 
-    def _fill_time(self) -> float:
-        return _ORDERED_FILL_TIME if self._ordered else FILL_TIME
+    def _may_fill_later(self) -> bool:
+        """Whether messages flow through a window that is too small, or pile up in one that is too large."""
+        if self._window > self.consumer.prefetch:
+            return len(self._released) > 1
+        return len(self.unacked) > self._window
 
     def _schedule(self, delay: float) -> None:
         self._unschedule()
@@ -268,7 +274,10 @@ class Feed:
         if self._must_stop():
             self._start_change()
         else:
-            self._send_acks(patient=bool(self.copying) and self._mode != "changing" and not self._ordered)
+            changing = self._mode == "changing"
+            longer = min(2 * self._fill_time, _LONGEST_FILL_TIME)
+            self._fill_time = longer if changing and self._may_fill_later() else self._least_fill_time
+            self._send_acks(patient=bool(self.copying) and not changing and not self._ordered)
             self._advance()
             self.on_acks()
 

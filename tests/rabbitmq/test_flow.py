@@ -1,5 +1,7 @@
 """The prefetch, which is all that keeps a pushing broker in bounds."""
 
+import asyncio
+
 from tests.contract.support import Worker, bodies, firsts, holding, numbered, quiet, successor
 from tidegate.broker import Source
 
@@ -76,6 +78,26 @@ async def test_stuck_messages_do_not_keep_a_slightly_larger_read_ahead_from_fill
     await worker.received(10)
     worker.subscription.resize(12)
     assert bodies(await worker.received(12)) == numbered(12)
+
+
+@on_both
+async def test_the_window_of_a_busy_worker_grows_though_the_broker_is_far_away(rig):
+    source, proxy = await rig.source(), await rig.proxy()
+    await rig.produce(source, numbered(600))
+    broker = rig.broker(proxy.url)
+    await broker.connect(rig.group)
+    worker = await rig.subscribe(broker, source, read_ahead=30)
+    await worker.received(30)
+    proxy.delay = 0.1
+    for number in range(300):
+        if number == 20:
+            worker.subscription.resize(200)
+        if len(worker.held) > 60:
+            break
+        if worker.held:
+            worker.settle(worker.held.pop(0))
+        await asyncio.sleep(0.01)
+    assert len(worker.held) > 60
 
 
 @on_both

@@ -1,4 +1,4 @@
-"""A loopback TCP proxy that can cut or black-hole its connections."""
+"""A loopback TCP proxy that can cut, delay or black-hole its connections."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,8 @@ class Proxy:
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._refusing = False
+        self.delay = 0
+        """Seconds that data takes, each way."""
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, HOST, 0)
@@ -81,7 +83,10 @@ class Proxy:
                 await self._flowing.wait()
                 if writer.is_closing():
                     break
-                writer.write(data)
+                if self.delay:
+                    asyncio.get_running_loop().call_later(self.delay, _write, writer, data)
+                else:
+                    writer.write(data)
                 await writer.drain()
         await self._flowing.wait()
         writer.close()
@@ -92,6 +97,11 @@ class Proxy:
         # A node is a host string and a 32-bit port. "localhost" is as long as "127.0.0.1", so sizes hold.
         theirs = self._target.hostname.encode() + self._target.port.to_bytes(4)
         return size + reply.replace(theirs, HOST.encode() + self.port.to_bytes(4))
+
+
+def _write(writer, data):
+    if not writer.is_closing():
+        writer.write(data)
 
 
 def _read(reader):
