@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from annotationlib import Format
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from types import NoneType
@@ -30,6 +30,8 @@ Decoder = Callable[[bytes], Any]
 """A user's own decoding of a body. It may be a coroutine function."""
 
 _BOM = b"\xef\xbb\xbf"
+_LISTS = list, tuple, Sequence
+_SCALARS = str, bytes, int, float, bool
 
 
 def is_async(function: object) -> bool:
@@ -98,32 +100,61 @@ def is_model(annotation: Any) -> bool:
     return all(member is NoneType or _fields(member) is not None for member in members(annotation))
 
 
-def attribute_path(annotation: Any, path: tuple[str, ...], *, in_json: bool = False) -> tuple[str, ...]:
-    """`path` with aliases replaced by attribute names. A field that the model lacks is refused."""
-    if not path or not is_model(annotation):
+def is_index(name: str) -> bool:
+    return name.removeprefix("-").isdecimal()
+
+
+def attribute_path(
+    annotation: Any, path: tuple[str, ...], *, in_json: bool = False, in_all: bool = False
+) -> tuple[str, ...]:
+    """`path` with aliases replaced by attribute names. A field that the model lacks is refused.
+
+    With `in_all`, so is one that only some models of a union have.
+    """
+    if not path or not (found := _in_each(annotation, path[0])):
         return path
-    known = {name: field for member in members(annotation) for name, field in (_fields(member) or {}).items()}
-    if path[0] in known:
-        attribute, inner = known[path[0]]
-        return attribute, *attribute_path(inner, path[1:], in_json=in_json)
-    if owners := [member for member in members(annotation) if hasattr(member, path[0])]:
-        if in_json and not any(path[0] in getattr(one, "model_computed_fields", ()) for one in owners):
+    name, owners = path[0], [owner for owner, _ in found]
+    if in_json and all(owner in _SCALARS for owner in owners):
+        return path
+    fields = [field for _, field in found if field]
+    if not fields and not any(hasattr(owner, name) for owner in owners):
+        if any((get_origin(owner) or owner) in _LISTS for owner in owners):
+            raise ConfigError(f"a list takes an index, such as 0, not {name!r}")
+        known = {spelling: None for owner in owners for spelling in _fields(owner) or ()}
+        raise ConfigError(f"the body has no field {name!r}{suggestion(name, list(known))}")
+    if (
+        in_json
+        and not fields
+        and not any(name in getattr(one, "model_computed_fields", ()) for one in owners)
+    ):
+        raise ConfigError(
+            f"{name!r} is not a field of the JSON, which selectors read when there is a route_by=. "
+            "Name a field, or pass a function"
+        )
+    attribute = fields[0][0] if fields else name
+    for owner, field in () if in_json else found:
+        if field and field[0] != attribute:
             raise ConfigError(
-                f"{path[0]!r} is not a field of the JSON, which selectors read when there is a route_by=. "
-                "Name a field, or pass a function"
+                f"{name!r} is {attribute!r} in one type and {field[0]!r} in another. "
+                "Give the attributes one name, or pass a function"
             )
-        return path
-    raise ConfigError(f"the body has no field {path[0]!r}{suggestion(path[0], list(known))}")
+        if in_all and not field and is_model(owner) and not hasattr(owner, attribute):
+            raise ConfigError(
+                f"{owner.__name__} has no field {name!r}, so its messages would lose their order. "
+                "Add the field, with a default of None if they have none, or pass a function"
+            )
+    inner = Union[*(inner for _, inner in fields)] if fields else Any
+    return attribute, *attribute_path(inner, path[1:], in_json=in_json, in_all=in_all)
 
 
 def json_paths(annotation: Any, path: tuple[str, ...]) -> list[tuple[str, ...]]:
     """Each way in which the JSON may spell `path`, in the order that pydantic tries them."""
     found: list[tuple[str, ...]] = []
-    for member in members(annotation) if path else ():
-        if field := (_fields(member) or {}).get(path[0]):
+    for owner, field in _in_each(annotation, path[0]) if path else ():
+        if field:
             attribute, inner = field
             tails = json_paths(inner, path[1:])
-            found += [head + tail for head in _spellings(member, attribute) for tail in tails]
+            found += [head + tail for head in _spellings(owner, attribute) for tail in tails]
     return list(dict.fromkeys(found)) or [path]
 
 
@@ -136,6 +167,26 @@ def literal_values(annotation: Any, path: tuple[str, ...]) -> list[Any]:
         elif field := (_fields(member) or {}).get(path[0]):
             found += literal_values(field[1], path[1:])
     return found
+
+
+def _in_each(annotation: Any, name: str) -> list[tuple[Any, tuple[str, Any] | None]]:
+    """Each allowed type with its field. One model's alias also stands for that attribute in the others."""
+    found = [(owner, _field(owner, name)) for owner in members(annotation) if owner is not NoneType]
+    attribute = next((field[0] for _, field in found if field), name)
+    return [(owner, field or _field(owner, attribute)) for owner, field in found]
+
+
+def _field(owner: Any, name: str) -> tuple[str, Any] | None:
+    """The attribute and its annotation. A type that does not list its fields may have any."""
+    if (fields := _fields(owner)) is not None:
+        return fields.get(name)
+    kind, arguments = get_origin(owner) or owner, get_args(owner)
+    if kind in _LISTS:
+        item = arguments[0] if arguments and arguments[1:] in ((), (...,)) else Any
+        return (name, item) if is_index(name) else None
+    if kind in _SCALARS:
+        return None
+    return name, arguments[-1] if kind in (dict, Mapping) and arguments else Any
 
 
 def _fields(model: Any) -> dict[str, tuple[str, Any]] | None:
@@ -156,7 +207,7 @@ def _fields(model: Any) -> dict[str, tuple[str, Any]] | None:
     return None
 
 
-def _spellings(model: Any, attribute: str) -> list[tuple[Any, ...]]:
+def _spellings(model: Any, attribute: str) -> list[tuple[str, ...]]:
     field = getattr(model, "__pydantic_fields__", {}).get(attribute)
     config = getattr(model, "model_config", None) or getattr(model, "__pydantic_config__", {})
     if field is None or field.validation_alias is None or not config.get("validate_by_alias", True):
@@ -165,9 +216,7 @@ def _spellings(model: Any, attribute: str) -> list[tuple[Any, ...]]:
     choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
     if config.get("validate_by_name") or config.get("populate_by_name"):
         choices = [*choices, attribute]
-    paths = [(one,) if isinstance(one, str) else tuple(one.path) for one in choices]
-    # A selector does not index lists.
-    return [path for path in paths if all(isinstance(part, str) for part in path)]
+    return [(one,) if isinstance(one, str) else tuple(map(str, one.path)) for one in choices]
 
 
 def _bytes(message: Message) -> bytes:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from decimal import Decimal
 from enum import Enum
 from itertools import repeat
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from tidegate.decoding import is_async
+from tidegate.decoding import is_async, is_index
 from tidegate.errors import ConfigError
 from tidegate.message import Message
 from tidegate.units import DurationLike, seconds
@@ -69,13 +70,15 @@ def reader(selection: Selection) -> Reader:
     return lambda message, _: target(message)
 
 
-def name_reader(selection: Selection) -> Callable[[Message, Any], bytes | None]:
-    """Finds a name as bytes, so that `7`, `"7"` and `b"7"` are the same tenant or key."""
+def name_reader(selection: Selection, *, route: bool = False) -> Callable[[Message, Any], bytes | None]:
+    """Finds a name as bytes, so that `7`, `"7"` and `b"7"` are the same tenant, key or route."""
+    # A route such as the version 2.0 is compared with `when=` as it is written.
+    name = as_name if route else _as_key
     if selection.path:
         follow, where = _finding(selection)
-        return lambda _, body: as_name(follow(body, where))
+        return lambda _, body: name(follow(body, where))
     read = reader(selection)
-    return lambda message, body: as_name(read(message, body))
+    return lambda message, body: name(read(message, body))
 
 
 def names(messages: Sequence[Message], selection: Selection | None) -> Iterable[bytes | None]:
@@ -90,7 +93,7 @@ def names(messages: Sequence[Message], selection: Selection | None) -> Iterable[
         for name, value in message.headers:
             if name == header:
                 last = value
-        found.append(last if type(last) is bytes else as_name(last))
+        found.append(last if type(last) is bytes else _as_key(last))
     return found
 
 
@@ -114,6 +117,20 @@ def as_time(value: object) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
+def _as_key(value: object) -> bytes | None:
+    """`as_name`, except that 7.0 is 7: producers differ in how they write a whole number."""
+    if type(value) is str:
+        return value.encode(errors="surrogatepass")
+    if type(value) is int:
+        return b"%d" % value
+    if value is None or type(value) is bytes:
+        return value
+    # `float` comes first because it makes a huge exponent infinite, which `int` would spell out.
+    if isinstance(value, (float, Decimal)) and float(value).is_integer() and value == int(value):
+        value = int(value)
+    return as_name(value)
+
+
 def _finding(selection: Selection) -> tuple[Callable[[Any, Any], Any], Any]:
     paths = selection.spellings or (selection.path,)
     return (_follow, paths[0]) if len(paths) == 1 else (_follow_any, paths)
@@ -130,8 +147,12 @@ def _follow(value: Any, path: tuple[str, ...]) -> Any:
     for name in path:
         if type(value) is dict:
             value = value.get(name)
-        elif hasattr(value, "__getitem__") and isinstance(value, (Mapping, str, list)):
-            value = value.get(name) if isinstance(value, Mapping) else None
-        else:
+        elif not hasattr(value, "__getitem__"):
             value = getattr(value, name, None)
+        elif isinstance(value, Mapping):
+            value = value.get(name)
+        elif is_index(name) and isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
+            value = value[int(name)] if -len(value) <= int(name) < len(value) else None
+        else:
+            value = None if isinstance(value, (str, list)) else getattr(value, name, None)
     return value

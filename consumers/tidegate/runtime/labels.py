@@ -39,7 +39,10 @@ class Labels:
         self.parses_later = handler.decodes_later and any(one and one.path for one in naming + screening)
         # Each handler's model may spell a field in its own way.
         self._names = {
-            route: [name_reader(self._fitted(one, route)) if one else None for one in naming]
+            route: [
+                name_reader(self._fitted(one, route), route=one is handler.route_by) if one else None
+                for one in naming
+            ]
             for route in routes
         }
         self._cannot_fail = not handler.route_by and all(
