@@ -27,7 +27,7 @@ from tidegate.message import Message
 from tidegate.schema import suggestion
 
 Decoder = Callable[[bytes], Any]
-"""A user's own decoding of a body. It may be a coroutine function."""
+"""A user's own decoding of a body. It may return an awaitable."""
 
 _BOM = b"\xef\xbb\xbf"
 _LISTS = list, tuple, Sequence

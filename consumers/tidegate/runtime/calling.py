@@ -39,10 +39,12 @@ def caller(
     body_of = _decoding_into(lambda body: body, decode)
 
     async def body_later(job: Job) -> Any:
-        if job.body is not UNDECODED or not handler.decodes_later:
-            return body_of(job)
+        body = body_of(job)
+        # A lambda or a wrapper may only have made the coroutine that does the decoding.
+        if not inspect.isawaitable(body):
+            return body
         try:
-            return await decode(job.message)
+            return await body
         except ValueError as error:
             # Anything else may be the schema registry's fault, so it is retried like the handler's errors.
             raise Invalid from error
@@ -59,7 +61,7 @@ def caller(
         invalid: dict[Job, Invalid] = {}
         for job in batch.members:
             try:
-                bodies[job] = await body_later(job) if handler.decodes_later else body_of(job)
+                bodies[job] = await body_later(job) if handler.decoder else body_of(job)
             except Invalid as error:
                 invalid[job] = error
         if not invalid:
@@ -72,7 +74,7 @@ def caller(
             batch.message, batch.tenant = members[0].message, members[0].tenant
             await invoke([bodies[job] for job in members], batch)
 
-    if batched or handler.decodes_later:
+    if batched or handler.decoder:
         return call_batch if batched else call_later
     if middleware or handler.threaded or handler.context_name:
         return call
@@ -85,9 +87,17 @@ def binder(handler: Handler, middleware: Sequence[Middleware], *, batched: bool)
         return None
     function, name = handler.function, handler.context_name
     bind = _decoding_into(lambda body: (function, body), handler.decode)
-    if name:
-        return lambda job: (partial(function, **{name: Context(job)}), bind(job)[1])
-    return bind
+    direct = (lambda job: (partial(function, **{name: Context(job)}), bind(job)[1])) if name else bind
+
+    def unless_awaitable(job: Job) -> tuple[Callable[[Any], Any], Any]:
+        bound = direct(job)
+        if not inspect.isawaitable(bound[1]):
+            return bound
+        # The thread only makes the coroutine of the whole call, which its runner then awaits.
+        job.body = bound[1]
+        return job.route.call, job
+
+    return unless_awaitable if handler.decoder else direct
 
 
 def _decoding_into(function: Callable[[Any], Any], decode: Callable[[Message], Any]) -> Callable[[Job], Any]:

@@ -1,9 +1,12 @@
 """From delivered messages to jobs: each one's handler, tenant and key."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tidegate.decoding import any_json
+from tidegate.errors import ConfigError
 from tidegate.handler import BROKER_ORDER
 from tidegate.history import NO_HISTORY
 from tidegate.message import Message
@@ -33,6 +36,8 @@ class Labels:
 
         self._decoded = handler.selects_decoded
         self._parse: Callable[[Message], Any] = handler.decode if self._decoded else _json
+        if handler.decoder:
+            self._parse = partial(_at_once, handler.decode)
         naming = [handler.tenant, order_by, handler.route_by]
         screening = [option for route in routes for option in (route.handler.cost, route.handler.deadline)]
         self._parses = any(selection and selection.path for selection in naming)
@@ -105,6 +110,16 @@ class Labels:
 
     def _fitted(self, selection: Selection, route: Route) -> Selection:
         return route.handler.fitted(selection, decoded=self._decoded)
+
+
+def _at_once(decode: Callable[[Message], Any], message: Message) -> Any:
+    """Only a call shows that a plain decoder is asynchronous, and by then the message cannot wait."""
+    body = decode(message)
+    if not inspect.isawaitable(body):
+        return body
+    if inspect.iscoroutine(body):
+        body.close()
+    raise ConfigError("a selector reads the body, so an asynchronous decoder= must be an `async def`")
 
 
 def _json(message: Message) -> Any:
