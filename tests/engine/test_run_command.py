@@ -75,3 +75,52 @@ def test_a_missing_extra_gives_one_line_when_every_import_is_lazy(tmp_path):
 def test_a_wrong_password_gives_one_line(tmp_path, rabbitmq_url):
     url = f"amqp://guest:hunter2@{rabbitmq_url.rpartition('@')[2]}"
     assert "password" in run(tmp_path, url)
+
+
+STUCK = """
+import asyncio, atexit, contextlib, logging.handlers, time
+from tidegate import App
+
+app = App("memory://", group="g", grace=0.1)
+logging.root.addHandler(logging.handlers.MemoryHandler(100, 100, logging.FileHandler("log")))
+atexit.register(print, "at exit")
+
+@app.lifespan
+async def feed():
+    await app.publish("in", b"")
+    yield
+    {closing}
+
+async def deaf():
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(600)
+
+@app.handler("in")
+async def handle(body: bytes):
+    print("started", flush=True)
+    await {call}
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "closing", "code", "logged"),
+    [
+        ("asyncio.to_thread(time.sleep, 600)", "", 0, "has not ended"),
+        ("deaf()", "", 0, "has not ended"),
+        ("asyncio.to_thread(time.sleep, 600)", "raise OSError", 1, "OSError at worker.py"),
+    ],
+    ids=["thread", "task", "failed"],
+)
+def test_a_stuck_call_does_not_keep_the_process_alive(tmp_path, call, closing, code, logged):
+    (tmp_path / "worker.py").write_text(STUCK.format(call=call, closing=closing))
+    command = [sys.executable, "-m", "tidegate", "run", "worker"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "started\n"
+            process.terminate()
+            assert process.wait(20) == code
+        finally:
+            process.kill()
+        assert process.stdout.read() == "at exit\n"
+    assert logged in (tmp_path / "log").read_text()
