@@ -270,8 +270,11 @@ class App(Router, Operations):
             connected = await stack.enter_async_context(self.connected(broker))
             governor = self.governor()
             stack.callback(self._retire, governor)
+            governor.excuse_signals(True)
             for lifespan in self._lifespans:
                 await stack.enter_async_context(lifespan())
+            governor.excuse_signals(False)
+            stack.callback(governor.excuse_signals, True)
             middleware = [*tracing_middleware(connected, self.settings), *self._middleware]
             engine = self.engine = Engine(connected, governor, self.handlers, middleware)
             await stack.enter_async_context(

@@ -198,3 +198,41 @@ async def test_a_signal_is_read_again_after_a_read_that_hung_or_was_cancelled(ap
     async with Harness(app):
         await until(lambda: app.level == Level.DEGRADED, 35)
     assert caplog.text.count("Signal 'pool' cannot be read") == 1
+
+
+async def test_a_signal_may_fail_quietly_while_lifespans_open_and_close(app, caplog):
+    pools = []
+    app.signal("pool", lambda: pools[0], degraded=0.9)
+
+    @app.lifespan
+    async def pool():
+        await asyncio.sleep(3)
+        pools.append(1)
+        await until(lambda: app.level == Level.DEGRADED, 10)
+        yield
+        pools.clear()
+        await asyncio.sleep(3)
+
+    @app.handler("in")
+    async def handle(body: bytes): ...
+
+    async with Harness(app):
+        pass
+    assert "cannot be read" not in caplog.text
+
+
+@pytest.mark.parametrize(("opening", "running"), [(3, 2), (40, 0)])
+async def test_a_signal_that_keeps_failing_is_logged_once(app, opening, running, caplog):
+    app.signal("pool", lambda: 1 / 0, degraded=0.9)
+
+    @app.lifespan
+    async def pool():
+        await asyncio.sleep(opening)
+        yield
+
+    @app.handler("in")
+    async def handle(body: bytes): ...
+
+    async with Harness(app) as harness:
+        await harness.advance(running)
+    assert caplog.text.count("Signal 'pool' cannot be read") == 1

@@ -7,6 +7,7 @@ import asyncio
 import contextvars
 import inspect
 import logging
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ _NO_CALLS = Calls()
 _BLOCKED_LOOP = 1.0
 # A read on a dead connection may never return, and the next one would get a new connection.
 _LONGEST_READ = 30.0
+# A lifespan may be waiting for the very signal that fails, so the failure cannot stay hidden for ever.
+_LONGEST_QUIET = 30.0
 
 
 class UserSignal(NamedTuple):
@@ -58,6 +61,7 @@ class Governor:
         self.before_tick: list[Callable[[float], None]] = []
         self.after_tick: list[Callable[[float], None]] = []
         self.ticked_at = self.clock.now()
+        self._quiet_until = -math.inf
         self._signals: dict[str, DependencySignals] = {}
         self._process = (
             None if self.clock.virtual else ProcessSignals(memory_steps=self.classifier.steps("memory"))
@@ -86,6 +90,10 @@ class Governor:
         self._readers.append(
             self.loop.create_task(self._read(name, signal), context=contextvars.Context(), eager_start=False)
         )
+
+    def excuse_signals(self, excused: bool) -> None:
+        """While lifespans open or close, a user's signal may lack its resource: that is not logged."""
+        self._quiet_until = self.clock.now() + _LONGEST_QUIET if excused else -math.inf
 
     def level(self, subjects: Iterable[str]) -> Level:
         """The highest of the process's level, the subjects' and the operator's."""
@@ -158,20 +166,21 @@ class Governor:
         self._memory_alert = self._process.memory_alert
 
     async def _read(self, name: str, signal: UserSignal) -> None:
-        failing, task = False, asyncio.current_task()
+        logged, task = False, asyncio.current_task()
         assert task is not None
         while True:
+            began_quiet = self.clock.now() < self._quiet_until
             try:
                 value = signal.read()
                 if inspect.isawaitable(value):
                     value = await asyncio.wait_for(value, _LONGEST_READ)
                 if value is not None:
                     self.classifier.read(signal.subject, {name: float(value)}, self.clock.now())
-                failing = False
+                logged = False
             except (Exception, asyncio.CancelledError) as error:
                 if task.cancelling():
                     raise asyncio.CancelledError from None
-                if not failing:
+                if not (logged or began_quiet or self.clock.now() < self._quiet_until):
                     log.error("Signal %r cannot be read: %s", name, describe(error))
-                failing = True
+                    logged = True
             await asyncio.sleep(signal.every)
