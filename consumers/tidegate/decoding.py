@@ -117,7 +117,7 @@ def attribute_path(
     if in_json and all(owner in _SCALARS for owner in owners):
         return path
     fields = [field for _, field in found if field]
-    if not fields and not any(hasattr(owner, name) for owner in owners):
+    if not fields and not any(_has_property(owner, name) for owner in owners):
         if any((get_origin(owner) or owner) in _LISTS for owner in owners):
             raise ConfigError(f"a list takes an index, such as 0, not {name!r}")
         known = {spelling: None for owner in owners for spelling in _fields(owner) or ()}
@@ -138,7 +138,7 @@ def attribute_path(
                 f"{name!r} is {attribute!r} in one type and {field[0]!r} in another. "
                 "Give the attributes one name, or pass a function"
             )
-        if in_all and not field and is_model(owner) and not hasattr(owner, attribute):
+        if in_all and not field and is_model(owner) and not _has_property(owner, attribute):
             raise ConfigError(
                 f"{owner.__name__} has no field {name!r}, so its messages would lose their order. "
                 "Add the field, with a default of None if they have none, or pass a function"
@@ -174,6 +174,10 @@ def _in_each(annotation: Any, name: str) -> list[tuple[Any, tuple[str, Any] | No
     found = [(owner, _field(owner, name)) for owner in members(annotation) if owner is not NoneType]
     attribute = next((field[0] for _, field in found if field), name)
     return [(owner, field or _field(owner, attribute)) for owner, field in found]
+
+
+def _has_property(owner: Any, name: str) -> bool:
+    return hasattr(owner, name) and not callable(getattr(owner, name))
 
 
 def _field(owner: Any, name: str) -> tuple[str, Any] | None:

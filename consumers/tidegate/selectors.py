@@ -1,11 +1,13 @@
 """Selectors: how a message's tenant, key, route, cost and deadline are found."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
 from itertools import repeat
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
@@ -40,6 +42,8 @@ def parse_selector(option: str, selector: object, other_forms: str = "") -> Sele
         return Selection("function", selector)
     kind, _, target = (part.strip() for part in str(selector).partition(":"))
     kind = kind.lower()
+    if kind == "body" and (dotted := re.sub(r"\[(-?\d+)]", r".\1", target)) != target:
+        raise ConfigError(f"{option}= takes an index after a dot: write 'body:{dotted.lstrip('.')}'")
     if (kind == "key" and not target) or (kind in ("header", "body") and target):
         return Selection(kind, target)
     raise ConfigError(
@@ -125,6 +129,9 @@ def _as_key(value: object) -> bytes | None:
         return b"%d" % value
     if value is None or type(value) is bytes:
         return value
+    if type(value) is CoroutineType:
+        value.close()
+        raise ConfigError("a selector cannot be asynchronous")
     # `float` comes first because it makes a huge exponent infinite, which `int` would spell out.
     if isinstance(value, (float, Decimal)) and float(value).is_integer() and value == int(value):
         value = int(value)

@@ -10,6 +10,8 @@ from pydantic import AliasPath, BaseModel, Field, JsonValue, create_model
 from tidegate import ConfigError, Context
 from tidegate.testing import Harness
 
+from .tools import reasons
+
 ROUTED = {"route_by": "header:type"}
 
 
@@ -34,6 +36,9 @@ class Derived(BaseModel):
 
     @property
     def account(self):
+        return self.number
+
+    def key(self):
         return self.number
 
 
@@ -113,6 +118,8 @@ async def test_one_model_of_a_union_may_have_the_field_as_a_property(app):
     [
         (model(items=list[Item]), "items.id", "a list takes an index, such as 0, not 'id'"),
         (model(items=list[Item]), "items.0.idd", "did you mean 'id'"),
+        (dict, "items[0].id", "write 'body:items.0.id'"),
+        (Derived, "key", "no field 'key'"),
         (Closed, "account.id", "no field 'id'"),
         (Charge | Refund, "accountId", "'accountId' is 'account' in one type and 'payer' in another"),
         (model("A", of=Charge) | model("B", of=Refund), "of.accountId", "'account' in one type"),
@@ -130,3 +137,15 @@ def test_a_path_that_would_be_missed_is_refused(app, annotation, path, message, 
 def test_only_some_models_of_a_union_need_a_cost(app):
     @app.handler("in", cost="body:account")
     async def handle(body: Closed | Ping): ...
+
+
+async def test_a_coroutine_is_not_taken_for_a_key(app, caplog):
+    async def look_up(message): ...
+
+    @app.handler("in", order_by=lambda message: look_up(message))
+    async def handle(body: bytes): ...
+
+    async with Harness(app) as harness:
+        await harness.send("in", b"")
+    assert reasons(harness.parked) == ["invalid"]
+    assert "cannot be asynchronous" in caplog.text
