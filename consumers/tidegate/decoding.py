@@ -19,7 +19,16 @@ from typing import (
     get_type_hints,
 )
 
-from pydantic import AliasChoices, BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic import (
+    AliasChoices,
+    AliasGenerator,
+    BaseModel,
+    PydanticUndefinedAnnotation,
+    PydanticUserError,
+    RootModel,
+    TypeAdapter,
+)
+from pydantic.fields import FieldInfo
 from typing_extensions import is_typeddict
 
 from tidegate.errors import ConfigError
@@ -50,12 +59,7 @@ def unaliased(annotation: Any) -> Any:
         value = alias.__value__
     except Exception as error:
         raise ConfigError(f"the alias {alias} cannot be resolved: {error}") from None
-    given = dict(zip(alias.__type_params__, get_args(annotation), strict=False))
-    if isinstance(value, TypeVar):
-        value = given.get(value, value)
-    elif given and (free := getattr(value, "__parameters__", ())):
-        value = value[*(given.get(one, one) for one in free)]
-    return unaliased(value)
+    return unaliased(_filled(value, alias, get_args(annotation)))
 
 
 def members(annotation: Any) -> Iterator[Any]:
@@ -169,6 +173,16 @@ def literal_values(annotation: Any, path: tuple[str, ...]) -> list[Any]:
     return found
 
 
+def _filled(annotation: Any, generic: Any, arguments: tuple[Any, ...]) -> Any:
+    """`annotation` with `arguments` in place of the type parameters of `generic`."""
+    given = dict(zip(getattr(generic, "__parameters__", ()), arguments, strict=False))
+    if isinstance(annotation, TypeVar):
+        return given.get(annotation, annotation)
+    if given and get_origin(annotation) and (free := getattr(annotation, "__parameters__", ())):
+        return annotation[*(given.get(one, one) for one in free)]
+    return annotation
+
+
 def _in_each(annotation: Any, name: str) -> list[tuple[Any, tuple[str, Any] | None]]:
     """Each allowed type with its field. One model's alias also stands for that attribute in the others."""
     found = [(owner, _field(owner, name)) for owner in members(annotation) if owner is not NoneType]
@@ -204,23 +218,39 @@ def _fields(model: Any) -> dict[str, tuple[str, Any]] | None:
             for spelling in (name, field.validation_alias)
             if isinstance(spelling, str)
         }
-    model = get_origin(model) or model
+    model, arguments = get_origin(model) or model, get_args(model)
     if dataclasses.is_dataclass(model) or is_typeddict(model):
         hints = get_type_hints(model, format=Format.FORWARDREF)
-        return {name: (name, annotation) for name, annotation in hints.items()}
+        return {name: (name, _filled(annotation, model, arguments)) for name, annotation in hints.items()}
     return None
 
 
 def _spellings(model: Any, attribute: str) -> list[tuple[str, ...]]:
-    field = getattr(model, "__pydantic_fields__", {}).get(attribute)
+    model = get_origin(model) or model
+    if isinstance(model, type) and issubclass(model, RootModel):
+        return [()]
     config = getattr(model, "model_config", None) or getattr(model, "__pydantic_config__", {})
-    if field is None or field.validation_alias is None or not config.get("validate_by_alias", True):
+    alias = _alias(model, attribute, config.get("alias_generator"))
+    if alias is None or not config.get("validate_by_alias", True):
         return [(attribute,)]
-    alias = field.validation_alias
     choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
     if config.get("validate_by_name") or config.get("populate_by_name"):
         choices = [*choices, attribute]
     return [(one,) if isinstance(one, str) else tuple(map(str, one.path)) for one in choices]
+
+
+def _alias(model: Any, attribute: str, generator: Any) -> Any:
+    if field := getattr(model, "__pydantic_fields__", {}).get(attribute):
+        return field.validation_alias
+    if _fields(model) is None:
+        return None
+    # Pydantic keeps no fields on a plain dataclass or a TypedDict.
+    hint = get_type_hints(model, include_extras=True, format=Format.FORWARDREF)[attribute]
+    default = getattr(getattr(model, "__dataclass_fields__", {}).get(attribute), "default", None)
+    declared = FieldInfo.from_annotated_attribute(hint, default)
+    if isinstance(generator, AliasGenerator):
+        generator = generator.validation_alias or generator.alias
+    return declared.validation_alias or (generator and generator(attribute))
 
 
 def _bytes(message: Message) -> bytes:

@@ -1,11 +1,22 @@
 """What a selector finds in a body, and the paths that are refused."""
 
 import json
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, NotRequired, TypedDict
 
 import pytest
-from pydantic import AliasPath, BaseModel, Field, JsonValue, create_model
+from pydantic import (
+    AliasGenerator,
+    AliasPath,
+    BaseModel,
+    Field,
+    JsonValue,
+    RootModel,
+    create_model,
+    with_config,
+)
+from pydantic.alias_generators import to_camel
 
 from tidegate import ConfigError, Context
 from tidegate.testing import Harness
@@ -40,6 +51,24 @@ class Derived(BaseModel):
 
     def key(self):
         return self.number
+
+
+@dataclass
+class Envelope[T]:
+    content: T
+
+
+@with_config(alias_generator=to_camel)
+class Camel(TypedDict):
+    account_id: int
+    payer: NotRequired[Annotated[int, Field(alias="from")]]
+
+
+@with_config(alias_generator=AliasGenerator(validation_alias=to_camel))
+@dataclass
+class Transfer:
+    account_id: int = 0
+    payer: int = Field(0, alias="from")
 
 
 async def found(app, annotation, selector, sent, **options):
@@ -107,6 +136,23 @@ async def test_a_float_keeps_its_point_as_a_route_or_when_published(app):
 )
 async def test_a_path_is_followed_through_lists_and_unions(app, annotation, path, sent, expected, options):
     assert await found(app, annotation, f"body:{path}", sent, **options) == expected
+
+
+@pytest.mark.parametrize("options", [{}, ROUTED])
+@pytest.mark.parametrize(
+    ("annotation", "path", "sent"),
+    [
+        (Envelope[Item], "content.id", {"content": {"itemId": 7}}),
+        (Envelope[list[Item]], "content.0.itemId", {"content": [{"itemId": 7}]}),
+        (RootModel[Item], "root.id", {"itemId": 7}),
+        (Camel, "account_id", {"accountId": 7}),
+        (Camel, "payer", {"accountId": 1, "from": 7}),
+        (Transfer, "account_id", {"accountId": 7}),
+        (Transfer, "payer", {"from": 7}),
+    ],
+)
+async def test_an_alias_is_followed_in_any_kind_of_model(app, annotation, path, sent, options):
+    assert await found(app, annotation, f"body:{path}", [sent], **options) == ["7"]
 
 
 async def test_one_model_of_a_union_may_have_the_field_as_a_property(app):
