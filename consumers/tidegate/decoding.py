@@ -108,13 +108,8 @@ def is_index(name: str) -> bool:
     return name.removeprefix("-").isdecimal()
 
 
-def attribute_path(
-    annotation: Any, path: tuple[str, ...], *, in_json: bool = False, in_all: bool = False
-) -> tuple[str, ...]:
-    """`path` with aliases replaced by attribute names. A field that the model lacks is refused.
-
-    With `in_all`, so is one that only some models of a union have.
-    """
+def attribute_path(annotation: Any, path: tuple[str, ...], *, in_json: bool = False) -> tuple[str, ...]:
+    """`path` with aliases replaced by attribute names. A field that the model lacks is refused."""
     if not path or not (found := _in_each(annotation, path[0])):
         return path
     name, owners = path[0], [owner for owner, _ in found]
@@ -136,19 +131,14 @@ def attribute_path(
             "Name a field, or pass a function"
         )
     attribute = fields[0][0] if fields else name
-    for owner, field in () if in_json else found:
+    for _, field in () if in_json else found:
         if field and field[0] != attribute:
             raise ConfigError(
                 f"{name!r} is {attribute!r} in one type and {field[0]!r} in another. "
                 "Give the attributes one name, or pass a function"
             )
-        if in_all and not field and is_model(owner) and not _has_property(owner, attribute):
-            raise ConfigError(
-                f"{owner.__name__} has no field {name!r}, so its messages would lose their order. "
-                "Add the field, with a default of None if they have none, or pass a function"
-            )
     inner = Union[*(inner for _, inner in fields)] if fields else Any
-    return attribute, *attribute_path(inner, path[1:], in_json=in_json, in_all=in_all)
+    return attribute, *attribute_path(inner, path[1:], in_json=in_json)
 
 
 def json_paths(annotation: Any, path: tuple[str, ...]) -> list[tuple[str, ...]]:

@@ -68,9 +68,8 @@ class Handler:
         self.decodes_later = is_async(self.decoder)
         self.selects_decoded = self.decoder is not None or (self.route_by is None and is_model(self.item))
         """Whether selectors see the value that the handler gets. If not, they see the JSON."""
-        for selection in filter(None, (self.tenant, self.order_by, self.cost, self.deadline)):
-            orders = selection in (self.tenant, self.order_by)
-            attribute_path(self.item, selection.path, in_json=not self.selects_decoded, in_all=orders)
+        for selection in (self.tenant, self.order_by, self.cost, self.deadline):
+            attribute_path(self.item, selection.path if selection else (), in_json=not self.selects_decoded)
         if self.when and not self.route_by:
             raise ConfigError("when= needs route_by=, which says where to find the value")
         for value in self.when:

@@ -169,7 +169,6 @@ async def test_one_model_of_a_union_may_have_the_field_as_a_property(app):
         (Closed, "account.id", "no field 'id'"),
         (Charge | Refund, "accountId", "'accountId' is 'account' in one type and 'payer' in another"),
         (model("A", of=Charge) | model("B", of=Refund), "of.accountId", "'account' in one type"),
-        (Closed | Ping, "account", "Ping has no field 'account'"),
     ],
 )
 @pytest.mark.parametrize("option", ["order_by", "tenant"])
@@ -180,9 +179,17 @@ def test_a_path_that_would_be_missed_is_refused(app, annotation, path, message, 
         app.handler("in", **{option: f"body:{path}"})(handle)
 
 
-def test_only_some_models_of_a_union_need_a_cost(app):
-    @app.handler("in", cost="body:account")
-    async def handle(body: Closed | Ping): ...
+async def test_a_model_of_a_union_that_lacks_the_field_has_no_tenant(app):
+    tenants = []
+
+    @app.handler("in", tenant="body:account")
+    async def handle(body: Closed | Ping, ctx: Context):
+        tenants.append(ctx.tenant)
+
+    async with Harness(app) as harness:
+        await harness.send("in", {"account": 7})
+        await harness.send("in", {"type": "ping"})
+    assert tenants == ["7", None]
 
 
 async def test_a_coroutine_is_not_taken_for_a_key(app, caplog):
