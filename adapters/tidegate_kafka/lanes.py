@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from pyroaring import BitMap64
 
+from tidegate.message import size_of
 from tidegate_kafka.cluster import Cluster
 from tidegate_kafka.intake import Intake
 from tidegate_kafka.message import KafkaMessage
@@ -161,9 +162,8 @@ class Lanes:
         key = progress, record.offset
         if key in self._spare:
             return 0
-        size = _SPARE_OVERHEAD + len(record.value or b"") + len(record.key or b"")
-        for _, value in record.headers:
-            size += _SPARE_OVERHEAD // 2 + len(value or b"")
+        headers = record.headers
+        size = size_of(record.value, record.key, headers) + _SPARE_OVERHEAD * (2 + len(headers)) // 2
         self._spare[key] = record, size
         self._spare_bytes += size
         while self._spare_bytes > _SPARE_BYTES:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from tidegate.history import NO_HISTORY, PREFIX, History
-from tidegate.message import Message
+from tidegate.message import Message, size_of
 from tidegate_kafka.protocol import Partition
 from tidegate_kafka.records import Header, Headers, Record
 lazy from tidegate_kafka.progress import Progress
@@ -19,12 +19,15 @@ _TIMESTAMP_FORM = re.compile(rb"-?\d{1,19}")
 class KafkaMessage(Message):
     """`source`, `partition`, `offset` and `timestamp` are those of the first record, even in a copy."""
 
-    __slots__ = ("_at", "_milliseconds", "_progress", "_weight")
+    __slots__ = ("_at", "_milliseconds", "_progress", "_weight", "size")
+
+    size: int
 
     def __init__(self, record: Record, progress: Progress) -> None:
-        self.body = record.value
-        self.key = record.key
-        self.headers = record.headers
+        self.body = body = record.value
+        self.key = key = record.key
+        self.headers = headers = record.headers
+        self.size = size_of(body, key, headers)
         self.history = None
         self._progress = progress
         self._at = record.offset
@@ -77,6 +80,7 @@ class _Stored(KafkaMessage):
         self.body = record.value
         self.key = record.key
         self._stored = record.headers
+        self.size = size_of(self.body, self.key, self._stored)
         self._partition = partition
         self._at = record.offset
         self._milliseconds = record.timestamp

@@ -114,13 +114,13 @@ class Reader:
         self._resume()
 
     def take(self, count: int, size: int) -> tuple[list[KafkaMessage], int]:
-        """Up to `count` messages of one batch, stopping at `size` bytes of body; and their bytes."""
+        """Up to `count` messages of one batch, stopping at `size` bytes; and their bytes."""
         if not self._records and not self._decode():
             return [], 0
         records = self._records[: self._allowed(count)]
         messages = self.progress.messages(records)
-        taken = sum([len(message.body) for message in messages if message.body])
-        while taken > size and taken - (last := len(messages[-1].body or b"")) >= size:
+        taken = sum([message.size for message in messages])
+        while taken > size and taken - (last := messages[-1].size) >= size:
             taken -= last
             del messages[-1], records[-1]
         del self._records[: len(records)]

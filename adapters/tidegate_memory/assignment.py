@@ -128,7 +128,7 @@ class MemoryAssignment:
             for message in itertools.islice(reader, share):
                 held[message] = message
                 taken.append(message)
-                size -= len(message.body or b"")
+                size -= message.size
                 if size <= 0:
                     return taken
             if len(taken) == full_share:

@@ -98,7 +98,7 @@ class Epoch:
             else:
                 ready(feed, messages)
             if feed.stock.pending:
-                self._bound(feed, len(messages[-1].body) if messages else 0)
+                self._bound(feed, messages[-1].size if messages else 0)
 
         return arrived
 
@@ -211,9 +211,7 @@ class Epoch:
         allowed = self.most_room + _SLACK_BYTES
         count = feed.stock.pending
         if count > 1 and count * max(feed.size, latest) > allowed:
-            sizes = [
-                len(message.body) for some in (feed.stock.waiting, feed.stock.screening) for message in some
-            ]
+            sizes = [message.size for some in (feed.stock.waiting, feed.stock.screening) for message in some]
             if sum(sizes) > allowed + max(sizes):
                 log.warning("Messages in %r outgrew their prefetch, so it starts again", feed.queue)
                 feed.channel.receive(ignore)

@@ -160,7 +160,7 @@ class Feed:
             message.feed = self
             message.queue = source
             unacked[message.tag] = message
-            size += len(message.body) + len(message.encoded)
+            size += message.size
             if message.redelivered:
                 message.deliveries = find_number(message.encoded, b"x-delivery-count") or 0
         count = len(messages)

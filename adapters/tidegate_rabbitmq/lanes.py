@@ -155,7 +155,7 @@ class Lanes:
         if not back or all(each in lane.ahead for each in back):
             return True
         fronts = itertools.chain(back, *(each.front for each in self._pool))
-        return sum(len(each.body) for each in fronts) <= _FRONT_BYTES
+        return sum(each.size for each in fronts) <= _FRONT_BYTES
 
     def _lane(self, index: int) -> Lane:
         while len(self._pool) <= index:

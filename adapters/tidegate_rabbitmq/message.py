@@ -100,6 +100,10 @@ class RabbitMessage(Message):
             stamp /= 1000
         return float(stamp)
 
+    @property
+    def size(self) -> int:
+        return len(self.body) + len(self.encoded)
+
     def fingerprint(self) -> str:
         """The same on every delivery. Messages that are alike in every byte share it."""
         if self.mark is None:

@@ -140,7 +140,7 @@ class RabbitParking:
 
     def _row(self, channel: int, message: RabbitMessage) -> tuple[object, ...]:
         stored = message.route, message.encoded, message.body
-        self._bytes += len(message.body)
+        self._bytes += message.size
         try:
             at = float(unwrap(message, with_history=False).get(PARKED_AT, 0))
         except ValueError, TypeError:

@@ -59,5 +59,5 @@ def take(waiting: deque[RabbitMessage], count: int, room: int) -> list[RabbitMes
         if room <= 0:
             break
         batch.append(message := waiting.popleft())
-        room -= len(message.body)
+        room -= message.size
     return batch

@@ -147,7 +147,7 @@ async def _pull(
         if before == count and digest == _digest(epoch, kind, taken, 0):
             break
         await feed.pull(min(ready, step, count - before if count > before else step))
-        size += sum(len(message.body) for message in taken[before:])
+        size += sum(message.size for message in taken[before:])
         if feed.arrivals == arrivals:
             break
         if len(taken) == before:

@@ -144,7 +144,7 @@ class Sink(Protocol):
         """How many more messages to deliver now. After it was 0, `Subscription.refill` says when to ask."""
 
     def room_bytes(self) -> int:
-        """The same in bytes of body. One message may overshoot it."""
+        """The same in bytes, by `Message.size`. One message may overshoot it."""
 
     def trouble(self, reason: Reason, detail: str | None) -> None:
         """Report a lasting fault, or with `None` its end. Repeats are harmless. No secrets or payloads."""

@@ -1,6 +1,7 @@
 """A message as its producer sent it."""
 
 from collections.abc import Sequence
+from operator import length_hint
 from typing import Any
 
 from tidegate.history import History
@@ -38,6 +39,11 @@ class Message:
         """When it was produced, in seconds since 1970, if the producer or broker said."""
         raise NotImplementedError
 
+    @property
+    def size(self) -> int:
+        """About how many bytes its body, key and headers have. This is what counts against `buffer_bytes`."""
+        return size_of(self.body, self.key, self.headers)
+
     def header(self, name: str) -> Any:
         """The last value of that header, or `None`."""
         for found, value in reversed(self.headers):
@@ -48,3 +54,10 @@ class Message:
     def __repr__(self) -> str:
         # Never the body, key or headers: a repr ends up in logs.
         return f"<Message from {self.source!r}, {len(self.body or b'')} bytes>"
+
+
+def size_of(body: bytes | None, key: bytes | None, headers: Sequence[tuple[str, Any]]) -> int:
+    size = (len(body) if body else 0) + (len(key) if key else 0)
+    for name, value in headers:
+        size += len(name) + length_hint(value)
+    return size

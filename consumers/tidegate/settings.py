@@ -81,7 +81,9 @@ class Settings(Schema):
     grace: Duration = Field(25.0, description="How long running handlers get to finish at shutdown.")
     buffer_messages: int = Field(10_000, ge=1, description="Most messages read ahead from one source.")
     buffer_bytes: Annotated[ByteSize, BeforeValidator(_size)] = Field(
-        ByteSize(64 << 20), ge=1, description="Most bytes of bodies held, split evenly among the sources."
+        ByteSize(64 << 20),
+        ge=1,
+        description="Most bytes of bodies, keys and headers held, split evenly among the sources.",
     )
     sources: dict[str, SourceSettings] = Field(default_factory=dict)
     dependencies: dict[str, DependencySettings] = Field(default_factory=dict)

@@ -59,6 +59,15 @@ async def test_room_bounds_deliveries_until_a_refill(rig):
     assert bodies(await worker.received(30)) == sent
 
 
+async def test_headers_take_room_too(rig):
+    source = await rig.source()
+    await rig.produce(source, [Record(b"", None, [("trace", bytes(3000))])] * 10)
+    worker = await Worker.start(rig, source, capacity_bytes=8000)
+    await worker.received(3)
+    await quiet()
+    assert [message.size // 1000 for message in worker.messages] == [3, 3, 3]
+
+
 async def test_a_message_larger_than_the_room_still_arrives(rig):
     _, messages = await holding(rig, [bytes(200_000)], capacity_bytes=10)
     assert bodies(messages) == [bytes(200_000)]

@@ -106,6 +106,20 @@ async def test_a_blocked_key_holds_up_no_other(tenant, wait):
     order.check(10_000)
 
 
+async def test_keys_and_headers_count_against_the_byte_cap():
+    app = App("memory://", group="g", buffer_bytes="100KB")
+
+    @app.handler("in", max_concurrency=1)
+    async def handle(body: bytes):
+        await asyncio.sleep(1)
+
+    async with Harness(app) as harness:
+        for n in range(100):
+            harness.put("in", b"", key=f"{n:5000}", headers={"trace": bytes(5000)})
+        await harness.advance(3)
+        assert 0 < held(harness) <= 11
+
+
 @pytest.mark.parametrize("keyed", [False, True])
 async def test_long_waits_hold_no_memory(keyed):
     app = App("memory://", group="g", buffer_bytes="1MB")

@@ -51,7 +51,7 @@ class RecordingSink:
         self.messages += messages
         self.held += messages
         self.arrivals += [asyncio.get_running_loop().time()] * len(messages)
-        self._bytes += sum(len(message.body or b"") for message in messages)
+        self._bytes += sum(message.size for message in messages)
         if lane is not None:
             self.recalled.setdefault(lane, []).extend(messages)
         if self.settles:

@@ -127,7 +127,7 @@ async def resolve(
         if not batch:
             size, room = await pace.next_batch(lambda why: on_progress(Resolved(done, why))), _BATCH_BYTES
         batch.append(parked)
-        room -= len(parked.message.body or b"")
+        room -= parked.message.size
         if len(batch) >= size or room <= 0:
             await finish_whole(batch)
             batch = []

@@ -77,7 +77,7 @@ class Intake:
         if lane is not None:
             # A key's earliest messages are in its own lane, then its tenant's, which may have closed.
             self.undecoded = deque(sorted(self.undecoded, key=lambda one: _STAGES[(one[1] or b"")[:1]]))
-        self._undecoded_bytes += sum(len(message.body or b"") for message in messages)
+        self._undecoded_bytes += sum(message.size for message in messages)
         if self._decoder is None:
             self._decoder = asyncio.get_running_loop().create_task(
                 self._decode_in_order(holding), eager_start=False

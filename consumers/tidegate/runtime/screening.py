@@ -115,7 +115,9 @@ class Screen:
 
     def _cost(self, job: Job) -> float:
         selection = self._route.handler.cost
-        return job.size if selection is None else float(self._read(selection, job) or 0)
+        if selection is None:
+            return len(job.message.body or b"")
+        return float(self._read(selection, job) or 0)
 
     def _read(self, selection: Selection | None, job: Job) -> Any:
         if selection is None:

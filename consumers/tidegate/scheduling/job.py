@@ -56,8 +56,7 @@ class Job:
         self.key = key if tenant is None or key is None else tenant + b"\0" + key
         self.holding = holding
         self.arrived = arrived
-        body = message.body
-        self.size = 0 if body is None else len(body)
+        self.size = message.size
         self.history = message.history
         self.body: Any = UNDECODED
         self.busy = False

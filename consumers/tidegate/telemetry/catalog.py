@@ -34,7 +34,7 @@ METRICS = {
     ),
     "set_aside_messages": Metric("gauge", _SOURCE, "The part of the backlog that waits in lanes."),
     "held_messages": Metric("gauge", _SOURCE, "The part of the backlog that is in memory."),
-    "held_bytes": Metric("gauge", _SOURCE, "Size of the bodies in memory."),
+    "held_bytes": Metric("gauge", _SOURCE, "Size of the messages in memory."),
     "read_ahead_messages": Metric("gauge", _SOURCE, "How many messages from the source may be in memory."),
     "queue_age_seconds": Metric(
         "gauge", _SOURCE, "Age of the oldest message in memory that has not started yet.", highest=True
