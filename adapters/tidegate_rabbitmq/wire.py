@@ -6,8 +6,6 @@ are taken out of the stream before pika sees them, and their properties stay enc
 module that touches pika's private names.
 """
 
-import errno
-import os
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -40,9 +38,11 @@ class _Services(_AsyncioIOServicesAdapter):
     def create_streaming_connection(self, *arguments: Any, **options: Any) -> Any:
         try:
             return super().create_streaming_connection(*arguments, **options)
-        except ValueError:
+        except ValueError as error:
+            if not isinstance(error.__context__, OSError):
+                raise
             # The socket was reset just after it connected. pika would log this, and wait out its timeout.
-            return options["on_done"](OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET)))
+            return options["on_done"](error.__context__)
 
 
 class Wire(AsyncioConnection):

@@ -98,5 +98,5 @@ async def test_a_reset_just_after_the_tcp_handshake_fails_that_attempt_at_once(r
 
     monkeypatch.setattr(AMQPConnector, "_on_tcp_connection_done", reset_once)
     await cut(proxy, broker)
-    assert "reset by peer. Still trying" in caplog.text
+    assert "not connected. Still trying" in caplog.text
     assert "Traceback" not in caplog.text
