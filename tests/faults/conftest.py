@@ -52,6 +52,12 @@ class Company:
         asyncio.run(play(item, url))
 
 
+def pytest_itemcollected(item):
+    # A test also waits for the scenarios that play before its own.
+    if not item.get_closest_marker("timeout"):
+        item.add_marker(pytest.mark.timeout(600))
+
+
 @pytest.fixture(scope="session")
 def company(request):
     with contextlib.closing(Company(request)) as opened:

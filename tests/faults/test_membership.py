@@ -26,7 +26,7 @@ async def test_a_member_that_joins_and_leaves_during_slow_handlers_overlaps_and_
     assert not stage.ledger.events(Kind.CANCELLED)
 
 
-@cases(4, pytest.param(20, marks=[pytest.mark.soak, pytest.mark.timeout(600)]))
+@cases(4, pytest.param(20, marks=pytest.mark.soak))
 @scenario("kafka")
 async def test_members_that_come_and_go_under_full_buffers_leave_nothing_behind(stage, rounds):
     await stage.open(dependency={"max_concurrency": 8, "adaptive": False})

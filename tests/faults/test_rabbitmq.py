@@ -10,7 +10,6 @@ from .scenario import cases, ordered_or_not, scenario
 from .script import Script, keyed
 
 # The scenarios play together, and several start brokers of their own.
-pytestmark = pytest.mark.timeout(600)
 
 
 @scenario("rabbitmq", "quorum", own_broker={})
@@ -80,7 +79,6 @@ async def test_thirty_restarts_stay_under_the_delivery_limit(stage, case):
     await stage.send(keyed(30, keys=3, act="hang"))
     worker = await stage.start()
     for _ in range(30):
-        # A cut between a copy and its ack leaves both.
         await stage.until(lambda: worker.status.held >= 30, "the worker to hold them all")  # noqa: B023
         if ending == "cut":
             with stage.disturbing(worker):
@@ -88,6 +86,8 @@ async def test_thirty_restarts_stay_under_the_delivery_limit(stage, case):
                 await stage.until(lambda: not worker.status.held, "the worker to let go")  # noqa: B023
                 worker.proxy.heal()
             continue
+        # Only a cut, between a copy and its ack, may leave both.
+        assert worker.status.held == 30
         await stage.terminate(worker)
         worker = await stage.start()
     stage.switch("release")

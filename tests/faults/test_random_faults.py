@@ -1,12 +1,8 @@
 from random import Random
 
-import pytest
-
 from . import faults
 from .scenario import REAL, ordered_or_not, scenario
 from .storm import PLAN, storm
-
-pytestmark = pytest.mark.timeout(600)
 
 
 @scenario(*REAL, own_broker={})
