@@ -15,6 +15,7 @@ class Admission:
     """It is also a `Runner`, which gives its priority to `call()` blocks and its level to features."""
 
     deadline = math.inf
+    permits = ()
 
     def __init__(self, governor: Governor, rank: int, uses: Sequence[str]) -> None:
         self.governor = governor
@@ -47,6 +48,9 @@ class Admission:
 
     def hand_over(self, bulkhead: Bulkhead) -> None:
         """A request starts with no permit."""
+
+    def nests(self, bulkhead: Bulkhead) -> None:
+        pass
 
     def waited(self, seconds: float) -> None:
         pass

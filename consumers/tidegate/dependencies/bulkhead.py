@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker, Witness
@@ -10,6 +10,7 @@ from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.door import Door
 from tidegate.dependencies.limit import AdaptiveLimit
 from tidegate.dependencies.line import Line
+from tidegate.dependencies.nesting import Nesting
 from tidegate.dependencies.place import Place
 from tidegate.dependencies.rate import Bucket
 from tidegate.dependencies.reservation import Reservation
@@ -43,6 +44,7 @@ class Bulkhead:
         self.door = Door(self.adaptive.limit if self.adaptive else math.inf, clock)
         self.ceiling = settings.max_concurrency
         """An operator may lower this, or raise it when the limit is fixed."""
+        self.nesting = Nesting(self)
         self.limit = self._target()
         self.in_flight = 0
         self.bucket = Bucket(settings.rate, clock.now()) if settings.rate else None
@@ -73,7 +75,7 @@ class Bulkhead:
 
         After long enough it leaves no token. Any sooner, it would take every such turn from the others.
         """
-        behind = self._line.waiters and self._line.waiters[0][0] <= rank
+        behind = self._line.waiters and self._line.goes_before(rank, 0)
         if behind or self._reserved(now, rank, route):
             return False
         if starved and self.bucket is not None and starved * self.bucket.rate >= _STARVED_TOKENS:
@@ -87,6 +89,10 @@ class Bulkhead:
             self.reservation is None or self.reservation.rank > reservation.rank
         ):
             self.reservation, self.guarded = reservation, True
+
+    def heed_nesting(self) -> None:
+        self.limit = min(self.limit, self.nesting.room())
+        self.guarded |= self.nesting.linked
 
     def is_pushing_back(self, now: float) -> bool:
         return now < self._paused_until
@@ -107,6 +113,9 @@ class Bulkhead:
 
     def release(self) -> None:
         self.in_flight -= 1
+        # They go first, or this line would keep them from their last permit for as long as it lasted.
+        for partner in self.nesting.partners:
+            partner._line.serve(partner._grant)
         if self._line.waiters:
             self._line.serve(self._grant)
 
@@ -115,34 +124,42 @@ class Bulkhead:
         self.release()
         self.on_room()
 
-    async def acquire(self, rank: int, wait: float | None, *, nested: bool = False) -> None:
+    async def acquire(self, rank: int, wait: float | None, *, nested: bool = False, depth: int = 0) -> None:
         """Take a permit, behind higher priorities and earlier callers, or raise `Refused`."""
         now = self.wanted[rank] = self._clock.now()
         # The block around a nested one may be the breaker's probe, and must end before more begin.
         turn, shut = rank - nested / 2, self.breaker.is_open and not nested
-        if self.in_flight < self.limit and self.admits(now, turn):
+        behind = self._line.waiters and self._line.goes_before(turn, depth)
+        if not behind and self._has_room(now, turn, depth) and self._open_now(now, turn, None):
             self._take_alone(now)
             return
         if wait is not None and (shut or self._paused_until - now > wait):
             raise self._refusal(now)
         self.calls.saturated |= self.in_flight >= self.limit
         self.guarded = True
-        if not await self._line.wait(turn, wait, self.give_back):
+        if not await self._line.wait(turn, wait, self.give_back, depth):
             raise self._refusal(self._clock.now())
 
-    async def enter(self, rank: int, wait: float | None, lender: Place | None) -> None:
+    async def enter(
+        self, rank: int, wait: float | None, lender: Place | None, held: Sequence[Bulkhead]
+    ) -> None:
         """Take a permit and a place inside the door, or raise `Refused`.
 
         `lender` is a block of this dependency around the caller. If such blocks kept their permits, they
-        could hold them all while each waits for one more.
+        could hold them all while each waits for one more. `held` are the other permits that wait for it.
         """
-        began = self._clock.now()
+        began, depth = self._clock.now(), 0
+        if held:
+            news, depth = self.nesting.learn(held, began), self.nesting.depth(held)
+            if news and depth and wait:
+                # Every permit may be held already. The first to give up frees one in time for the rest.
+                wait /= 2
         if lent := lender is not None and lender.give_up_permit():
             self.in_flight -= 1
         if lent and not (self.is_pushing_back(began) or (self.bucket and self.bucket.wait(began))):
             self.take()
         else:
-            await self.acquire(rank, wait, nested=lender is not None)
+            await self.acquire(rank, wait, nested=lender is not None or depth > 1, depth=depth)
         if self.door.walk_in():
             return
         try:
@@ -206,6 +223,7 @@ class Bulkhead:
             calls.saturated &= self.ceiling >= self.adaptive.limit
             self.adaptive.update(self.door.seen_inside(calls), now)
             self.door.set(self.adaptive.limit, self.bucket.rate if self.bucket else None)
+        self.nesting.review(now)
         self.limit = self._target()
         if self.breaker.doubting:
             self.breaker.review(now, self.latency, self.waiting)
@@ -214,14 +232,24 @@ class Bulkhead:
             self._line.serve(self._grant)
             self.calls.saturated = self.in_flight >= self.limit
         shut = self.breaker.is_open or self.is_pushing_back(now)
-        self.guarded = bool(shut or self.bucket or self._line.waiters or self.reservation)
+        self.guarded = bool(
+            shut or self.bucket or self._line.waiters or self.reservation or self.nesting.linked
+        )
         return calls
 
     def _target(self) -> int:
-        return min(self.ceiling, self.adaptive.limit + self.door.ahead) if self.adaptive else self.ceiling
+        room = self.nesting.room()
+        return min(room, self.adaptive.limit + self.door.ahead) if self.adaptive else room
+
+    def _has_room(self, now: float, rank: float, depth: int) -> bool:
+        if depth:
+            # Every permit under the adaptive limit may be waiting for it. The door keeps to that limit.
+            return self.in_flight < self.nesting.room(depth)
+        return self.in_flight < self.limit and not self._reserved(now, rank, None)
 
     def _reserved(self, now: float, rank: float, route: object) -> bool:
-        return self.reservation is not None and self.reservation.keeps_permit(self, now, rank, route)
+        kept = self.reservation is not None and self.reservation.keeps_permit(self, now, rank, route)
+        return kept or (self.nesting.linked and self.nesting.holds_back())
 
     def _left_for(self, now: float, rank: float, route: object, rate: float) -> float:
         """For how many seconds this caller must leave a token in the bucket for another."""
@@ -250,9 +278,9 @@ class Bulkhead:
         self._line.serve(self._grant)
         self.on_room()
 
-    def _grant(self, rank: float) -> bool:
+    def _grant(self, rank: float, depth: int) -> bool:
         now = self._clock.now()
-        if self.in_flight >= self.limit or self._reserved(now, rank, None):
+        if not self._has_room(now, rank, depth):
             return False
         if not self._open_now(now, -1 if self._passed_over >= _MOST_PASSED_OVER else rank, None):
             return False

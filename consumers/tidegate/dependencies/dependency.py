@@ -32,8 +32,15 @@ class Run(Protocol):
     @property
     def deadline(self) -> float: ...
 
+    @property
+    def permits(self) -> Sequence[Bulkhead]:
+        """Those that the scheduler took, and that it has not handed over."""
+
     def hand_over(self, bulkhead: Bulkhead) -> float | None:
         """Give up the permit that the scheduler took, if it is still held. Returns when the run began."""
+
+    def nests(self, bulkhead: Bulkhead) -> None:
+        """It calls a dependency while it holds a permit of one of that dependency's partners."""
 
     def waited(self, seconds: float) -> None:
         """For its first call, which does not count toward the handler's timeout."""
@@ -165,13 +172,18 @@ class Call:
         rank = run.rank if run and not self._priority else PRIORITIES.index(self._priority or "default")
         self._outer = WITHIN.get()
         if run is None or (began := run.hand_over(bulkhead)) is None:
-            for place in self._around(owner):
-                if place.bulkhead is bulkhead:
+            held = [*run.permits] if run else []
+            for place in self._outer:
+                if place.bulkhead is bulkhead and place.owner is owner:
                     self._lender = place
+                elif place.has_permit:
+                    held.append(place.bulkhead)
+            if run and any(one in held for one in bulkhead.nesting.partners):
+                run.nests(bulkhead)
             # A refusal costs the message no attempt, and a timeout would.
             wait = self._wait and min(self._wait, self._time_left(clock.now()) / 2)
             try:
-                await bulkhead.enter(rank, wait, self._lender)
+                await bulkhead.enter(rank, wait, self._lender, held)
             except BaseException:
                 self._repay()
                 raise

@@ -103,7 +103,7 @@ class Door:
             self._pace.rate = max(self._pace.rate, len(self._line.waiters) / PATIENCE)
         self._line.serve(self._take)
 
-    def _take(self, rank: float) -> bool:
+    def _take(self, rank: float, depth: int) -> bool:
         if self.inside >= self.limit:
             return False
         if self._pace is not None:

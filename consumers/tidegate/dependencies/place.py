@@ -17,6 +17,10 @@ class Place:
         self._door = bulkhead.door
         self._absences = self._loans = 0
 
+    @property
+    def has_permit(self) -> bool:
+        return not self._loans
+
     def leave(self) -> None:
         self._absences += 1
         if self._absences == 1:

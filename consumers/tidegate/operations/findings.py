@@ -146,6 +146,8 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
             yield "rate", "The replay keeps to its own rate." if bulkhead.name == THROTTLE else used_up
         elif waits and bulkhead.in_flight >= bulkhead.limit * share:
             limit = "the most allowed" if bulkhead.limit >= bulkhead.ceiling else "as many as it bears"
+            if bulkhead.nesting.room() <= bulkhead.limit < bulkhead.ceiling:
+                limit = "the rest being kept for nested calls"
             if share < 1 and bulkhead.in_flight < bulkhead.limit:
                 limit = f"all that {PRIORITIES[route.rank]} work may take at {cause}"
             if bulkhead.door.ahead:
@@ -154,6 +156,8 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
             full = f"{bulkhead.name!r} is full: {bulkhead.in_flight} at once, {limit}."
             spare = f"The replay keeps to what live work leaves spare: {bulkhead.in_flight} at once."
             yield "concurrency", (spare if bulkhead.name == THROTTLE else full) + took
+        elif waits and bulkhead.nesting.holds_back():
+            yield "concurrency", f"{name!r} waits until the nested calls that are under way have room."
         elif waits and bulkhead.is_pushing_back(now):
             yield Reason.OVERLOADED, f"{bulkhead.name!r} is pushing back, so calls to it are spaced out."
 

@@ -33,6 +33,10 @@ class Run:
     def deadline(self) -> float:
         return self._runner.deadline
 
+    @property
+    def permits(self) -> Sequence[Bulkhead]:
+        return [one for one in self._job.route.bulkheads[:-1] if one not in self.handed_over]
+
     def hand_over(self, bulkhead: Bulkhead) -> float | None:
         route = self._job.route
         route.blame.calls(bulkhead)
@@ -42,6 +46,9 @@ class Run:
         self.handed_over.add(bulkhead)
         self.limit_thread(())
         return self._runner.started
+
+    def nests(self, bulkhead: Bulkhead) -> None:
+        self._job.route.own.nesting.feeds.add(bulkhead)
 
     def waited(self, seconds: float) -> None:
         self._waited += seconds
