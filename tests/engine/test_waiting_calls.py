@@ -219,3 +219,40 @@ async def test_a_thread_whose_message_was_given_back_makes_no_call_but_to_clean_
             await release()
             await eventually(lambda: not bulkhead.in_flight and not bulkhead.door.inside, "the permits")
     assert steps == ["began", "cleaned up"]
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+async def test_a_task_that_outlives_its_handler_is_no_part_of_a_later_message(app, threaded):
+    db, loop = app.dependency("db", adaptive=False), asyncio.get_running_loop()
+    later, done, tasks, permits = threading.Event(), threading.Event(), [], []
+
+    async def outlive():
+        await eventually(later.is_set, "the later message")
+        with suppress(OSError):
+            async with db.call():
+                permits.append(harness.engine.governor.bulkheads["db"].in_flight)
+                raise OSError
+        permits.append(harness.engine.governor.bulkheads["db"].in_flight)
+        done.set()
+
+    def in_thread(n: int):
+        if n == 0:
+            tasks.append(asyncio.run_coroutine_threadsafe(outlive(), loop))
+        else:
+            later.set()
+            done.wait(30)
+
+    async def on_loop(n: int):
+        if n == 0:
+            tasks.append(asyncio.create_task(outlive()))
+        else:
+            later.set()
+            await eventually(done.is_set, "the call")
+
+    app.handler("a", uses=db, max_concurrency=1)(in_thread if threaded else on_loop)
+    async with Harness(app, virtual=False) as harness:
+        harness.put("a", 0)
+        harness.put("a", 1)
+        await eventually(lambda: len(harness.handled) == 2, "both messages")
+        (route,) = harness.engine.routes
+        assert (permits, route.whole_call.name) == ([2, 1], "db")

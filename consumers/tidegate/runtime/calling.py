@@ -100,6 +100,16 @@ def binder(handler: Handler, middleware: Sequence[Middleware], *, batched: bool)
     return unless_awaitable if handler.decoder else direct
 
 
+def stamping(bind: Bind) -> Bind:
+    def stamp_and_bind(job: Job) -> tuple[Callable[[Any], Any], Any]:
+        runner = RUNNER.get()
+        assert isinstance(runner, Runner)
+        runner.stamp()
+        return bind(job)
+
+    return stamp_and_bind
+
+
 def _decoding_into(function: Callable[[Any], Any], decode: Callable[[Message], Any]) -> Callable[[Job], Any]:
     def call(job: Job) -> Any:
         body = job.body

@@ -10,7 +10,7 @@ from tidegate.errors import BrokerError, ConfigError
 from tidegate.handler import Handler
 from tidegate.overload.governor import Governor
 from tidegate.router import check_sharing
-from tidegate.runtime.calling import Middleware, binder, caller
+from tidegate.runtime.calling import Middleware, binder, caller, stamping
 from tidegate.runtime.intake import Intake
 from tidegate.runtime.settlement import Observer
 from tidegate.runtime.steering import Levels, Steering
@@ -95,12 +95,14 @@ class Engine:
         routes = [self._route(name, handler, is_replay) for handler in handlers]
         intake = self.intakes[name] = Intake(name, routes, self.workers, self.clock, keyed=self.broker.keyed)
         intake.settlement.observer = self.observer
+        self.workers.stamps = any(":" not in name for name in self.governor.bulkheads)
         for route in routes:
             batched = isinstance(route, BatchRoute)
             route.call = caller(
                 route.handler, self.middleware, self.workers.threads, intake.settlement, batched=batched
             )
-            route.bind = binder(route.handler, self.middleware, batched=batched)
+            bind = binder(route.handler, self.middleware, batched=batched)
+            route.bind = stamping(bind) if bind and self.workers.stamps else bind
             self.workers.add(route, intake.settlement)
             self.subjects[route] = self.steering.add(route)
         self.routes += routes

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.dependencies.place import Place
@@ -13,6 +14,7 @@ lazy from tidegate.runtime.workers import Workers
 
 SLICE = 0.002
 """Handlers that never wait give the loop a turn this often: commits and heartbeats wait no longer."""
+_STAMP: ContextVar[int] = ContextVar("tidegate_stamp")
 
 
 class Run:
@@ -89,22 +91,35 @@ class Runner:
         self._blamed = self._left_running = False
         self._pool = pool
         self._run: Run | None = None
+        self._stamp = 0
 
     @property
     def level(self) -> Level | None:
         job = self.job
-        return None if job is None else job.route.level
+        return None if job is None or self._outlived else job.route.level
 
     @property
     def abandoned(self) -> bool:
         # A stop forgets the job, though its thread goes on.
-        return self._left_running and (self.job is not None or self._pool.closed)
+        return self._left_running and (self.job is not None or self._pool.closed) and not self._outlived
 
     @property
     def given_back(self) -> bool:
         return self.revoked or self._pool.closed
 
+    @property
+    def _outlived(self) -> bool:
+        """Whether the running code was started by the handler of an earlier job."""
+        return _STAMP.get(self._stamp) != self._stamp
+
+    def stamp(self) -> None:
+        """Mark the context as a new job's. The tasks that its handler starts inherit the mark."""
+        self._stamp += 1
+        _STAMP.set(self._stamp)
+
     def run(self) -> Run | None:
+        if self._outlived:
+            return None
         if self._run is None and self.job is not None:
             self._run = Run(self, self.job)
         return self._run

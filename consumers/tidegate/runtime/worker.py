@@ -53,6 +53,9 @@ class Worker(Runner):
                         return
                     now = clock()
                 continue
+            if pool.stamps:
+                self.stamp()
+                clean = context.copy()
             self.job = job
             self.started = now
             self.deadline = now + route.timeout

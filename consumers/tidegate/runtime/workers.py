@@ -41,6 +41,8 @@ class Workers:
         self.settlements: dict[Route, Settlement] = {}
         self.context = contextvars.copy_context()
         """What each handler starts with."""
+        self.stamps = False
+        """Whether to stamp each job's context. With no named dependency, there is no `call()` to need it."""
         self.pumping = False
         self.turn = 0
         self.slice_ends = 0.0
