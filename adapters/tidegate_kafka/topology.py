@@ -54,12 +54,10 @@ class Topology:
                 return
             try:
                 await self._check()
-                self.fault = None
             except BrokerError as error:
-                self.fault = str(error)
+                self._note_check(str(error))
                 raise
-            finally:
-                self._checked, self._checked_at = self._ids(), time.monotonic()
+            self._note_check(None)
 
     async def check_copy(self, topic: str) -> None:
         """Raise rather than write to a topic that was recreated, or may lose the copy."""
@@ -125,6 +123,9 @@ class Topology:
                 cluster, self._notes, source.name, was_missing=self._was_missing
             )
         self.prepared = True
+
+    def _note_check(self, fault: str | None) -> None:
+        self.fault, self._checked, self._checked_at = fault, self._ids(), time.monotonic()
 
     def _ids(self) -> dict[str, str | None]:
         return {name: self._cluster.topic_id(name) for name in self.names}

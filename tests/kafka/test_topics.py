@@ -110,6 +110,19 @@ async def test_a_side_topic_that_turns_unsafe_takes_no_copies_until_it_is_mended
     await sink.assignment.park(message, REJECTED)
 
 
+async def test_a_check_that_is_cancelled_vouches_for_no_topic(rig):
+    source = await rig.source()
+    parking = await rig.source(name=side(rig, source, "parked"), config={"retention.ms": "60000"})
+    link = (await rig.connect())._link
+    await link.cluster.refresh([parking])
+    topics = topology.Topology(link.cluster, link.producer, Source(source), rig.group)
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0):
+            await topics.check_copy(parking)
+    with pytest.raises(BrokerError, match=r"needs retention\.ms=-1"):
+        await topics.check_copy(parking)
+
+
 async def test_only_finished_copies_are_trimmed(rig, monkeypatch):
     monkeypatch.setattr(subscription, "TRIM_EVERY", 0.1)
     source = await rig.source()
