@@ -6,7 +6,12 @@ import pytest
 from tenacity import wait_fixed
 
 from tests.rigs import Record
-from tidegate import Overloaded, Retry
+from tidegate import App, Overloaded, Retry
+from tidegate.cli.views import _tenants
+from tidegate.operations.findings import _of_messages
+from tidegate.operations.wire import Question
+from tidegate.scheduling.lanes import TENANT, keyless_lane, lane_name
+from tidegate.telemetry.status import status
 
 from .support import Team, numbered, of_tenant, virtual
 
@@ -73,3 +78,44 @@ async def test_orders_and_absent_workers_are_named(rig):
         await operator.hold_level("severe")
         answer = await operator.why(source, tenant="b")
         assert (answer.reason, "SEVERE (operator)" in answer.text) == ("level", True)
+
+
+@virtual
+@pytest.mark.parametrize("tenant", ["acme", "a" * 60], ids=["short", "long"])
+@pytest.mark.parametrize("reason", ["level", "breaker"])
+async def test_what_a_stalled_handler_has_set_aside_is_counted_and_explained(rig, reason, tenant):
+    source, stalled = await rig.source(), True
+    app = App(rig.broker(), group=rig.group, buffer_messages=200, grace=0.1)
+    routed = {"route_by": "header:type", "order_by": None, **TENANTS}
+
+    @app.handler(source, when="mail", priority="optional", max_concurrency=2, **routed)
+    async def mail(body: bytes):
+        await asyncio.sleep(0.05)
+        if stalled:
+            raise OSError
+
+    @app.handler(source, when="payment", **routed)
+    async def pay(body: bytes):
+        pass
+
+    def top():
+        rows = {row[0]: row for row in _tenants({source: status(app.engine).sources})}
+        return int(rows[tenant][3].replace(",", "")), rows[tenant][4][0]
+
+    async with app.running():
+        await app.hold_level("degraded" if reason == "level" else "auto")
+        mails = [Record(b"", headers=[("type", b"mail"), ("tenant", one)]) for one in (tenant.encode(), b"b")]
+        await rig.produce(source, mails * 1000)
+        await asyncio.sleep(10)
+        intake = app.engine.intakes[source]
+        lanes, name = intake.holding.assignment.lanes, tenant.encode()
+        aside, state = top()
+        assert aside == lanes[keyless_lane("mail", name)] + lanes.get(lane_name(TENANT, name), 0) > 500
+        assert state.endswith(f"({reason})")
+        answer = await app.why(source, tenant=tenant)
+        assert (answer.reason, "set aside until 'mail' runs again" in answer.text) == (reason, True)
+        stalled = False
+        await app.hold_level("auto")
+        await asyncio.sleep(15)
+        assert top()[1] == "running"
+        assert "set_aside" in dict(_of_messages(app.engine, intake, Question(source=source, tenant=tenant)))

@@ -115,6 +115,8 @@ def _tenants(sources: dict[str, list[SourceStatus]]) -> Iterator[Row]:
             for tenant in part.tenants:
                 held[tenant.name, source] += tenant.held
                 aside[tenant.name, source] += tenant.set_aside
+                if tenant.stalled:
+                    held_back.setdefault((tenant.name, source), f"set aside ({tenant.stalled})")
             for handler in part.handlers:
                 held_back |= {(name, source): f"held back ({why})" for name, why in handler.held_back.items()}
     for key, _ in (held + aside).most_common():

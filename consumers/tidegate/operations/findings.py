@@ -12,7 +12,7 @@ from tidegate.reasons import Reason
 from tidegate.runtime.engine import Engine
 from tidegate.runtime.intake import Intake
 from tidegate.scheduling.job import Job
-from tidegate.scheduling.lanes import KEY, TENANT, lane_name
+from tidegate.scheduling.lanes import KEY, TENANT, keyless_lane, lane_name
 from tidegate.scheduling.route import Route
 from tidegate.selectors import as_name
 from tidegate.telemetry.snapshot import SourceStatus, Status
@@ -77,7 +77,8 @@ def explain(engine: Engine, status: Status, orders: Mapping[str, Order], about: 
     found = [*_of_source(status, source, orders, about)]
     if source.owns:
         for route in intake.routes:
-            found += _of_route(engine, route, about)
+            aside = _set_aside_for(route, about)
+            found += ((reason, text + aside) for reason, text in _of_route(engine, route, about))
         found += _of_messages(engine, intake, about)
     return min((Finding(reason=reason, text=text) for reason, text in found), key=precedence)
 
@@ -162,6 +163,15 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
             yield Reason.OVERLOADED, f"{bulkhead.name!r} is pushing back, so calls to it are spaced out."
 
 
+def _set_aside_for(route: Route, about: Question) -> str:
+    """A sentence on the tenant's keyless messages, if they wait in a lane for a route that cannot run."""
+    name = route.handler.name
+    count = route.holding.assignment.lanes.get(keyless_lane(name, as_name(about.tenant)))
+    if count and about.key is None and (route.paused or route.breaker_open):
+        return f" {count:,} messages are set aside until {name!r} runs again."
+    return ""
+
+
 def _cause(engine: Engine, route: Route) -> str:
     governor = engine.governor
     if route.level and any(governor.classifier.level(LIVE_QUEUE + one.name) for one in route.bulkheads):
@@ -179,8 +189,11 @@ def _of_messages(engine: Engine, intake: Intake, about: Question) -> Found:
     if key is not None:
         keys = {job.key for job in heads} | {key if tenant is None else tenant + b"\0" + key}
         aside = sum(lanes.get(lane_name(KEY, each), 0) for each in keys)
+    elif tenant is not None:
+        keyless = {keyless_lane(route.handler.name, tenant) for route in intake.routes}
+        aside = sum(lanes.get(name, 0) for name in (lane_name(TENANT, tenant), *keyless))
     else:
-        aside = lanes.get(lane_name(TENANT, tenant), 0) if tenant is not None else sum(lanes.values())
+        aside = sum(lanes.values())
     behind = len(jobs) - len(heads) + aside
     retrying = [job.history for job in heads if job.timer and job.history]
     if retrying and (key is not None or len(retrying) == len(heads)):

@@ -14,7 +14,7 @@ from tidegate.scheduling.holding import Holding
 from tidegate.scheduling.job import Job
 
 TENANT, KEY = b"t", b"k"
-_KEYLESS = KEY + b"-"
+KEYLESS = KEY + b"-"
 _LONGEST_NAME = 64
 # A tenant's lane needs this many messages in memory to find several keys; a key runs one at a time.
 _LEAST_FOR_TENANT = 16
@@ -32,7 +32,7 @@ def lane_name(kind: bytes, name: bytes | None) -> bytes:
 
 def keyless_lane(handler: str, tenant: bytes | None) -> bytes:
     """For what a tenant has for one handler with no key. It is the last on their way, like a key's."""
-    return lane_name(_KEYLESS, b"%b\0%b" % (handler.encode(), tenant or b""))
+    return lane_name(KEYLESS, b"%b\0%b" % (handler.encode(), tenant or b""))
 
 
 class Lane:
@@ -162,7 +162,7 @@ class Lanes:
                 lane.released, lane.moved_at = 0, now
             if not self._is_key(lane.name):
                 share = max(share, _LEAST_FOR_TENANT)
-            elif not lane.name.startswith(_KEYLESS):
+            elif not lane.name.startswith(KEYLESS):
                 share = min(share, _MOST_FOR_KEY)
             lane.share = max(1, min(share, size // len(lanes) // lane.size)) if lane.size else 1
             lane.ask()

@@ -40,6 +40,8 @@ class TenantStatus(_Part):
     """`None` for the messages with no tenant. A long name is cut, and ends in a digest."""
     held: int
     set_aside: int
+    stalled: str | None = None
+    """If some are set aside for a handler that cannot run: the reason code of its pause."""
 
 
 class HandlerStatus(_Part):

@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Mapping
-from itertools import islice
+from itertools import islice, product
 
 from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.overload.governor import PROCESS, Governor
@@ -16,7 +16,7 @@ from tidegate.runtime.intake import Intake
 from tidegate.runtime.tally import Action
 from tidegate.scheduling.holding import Holding
 from tidegate.scheduling.job import Job
-from tidegate.scheduling.lanes import TENANT, lane_name
+from tidegate.scheduling.lanes import KEYLESS, TENANT, keyless_lane, lane_name
 from tidegate.scheduling.route import Route
 from tidegate.selectors import as_text
 from tidegate.telemetry.gauges import gauges
@@ -114,7 +114,7 @@ def _source(engine: Engine, intake: Intake, running: Counter[Route]) -> SourceSt
         backlog=gauges(intake).backlog(intake),
         set_aside=sum(lanes.values()),
         troubles={reason.value: detail for reason, detail in intake.tally.troubles.items()},
-        tenants=_heaviest(holding, lanes) if holding and intake.routes[0].handler.tenant else [],
+        tenants=_heaviest(holding, lanes, handlers) if holding and intake.routes[0].handler.tenant else [],
         handlers=handlers,
     )
 
@@ -160,11 +160,25 @@ def _queue_age(holding: Holding) -> float:
     return max(ages, default=0.0)
 
 
-def _heaviest(holding: Holding, lanes: Mapping[bytes, int]) -> list[TenantStatus]:
-    held = Counter(job.tenant for job in holding.held)
-    tenants = {lane_name(TENANT, tenant): tenant for tenant in held}
-    weights = Counter({lane: held[tenant] for lane, tenant in tenants.items()})
-    weights.update({lane: count for lane, count in lanes.items() if count and lane.startswith(TENANT)})
+def _heaviest(
+    holding: Holding, lanes: Mapping[bytes, int], handlers: list[HandlerStatus]
+) -> list[TenantStatus]:
+    """Tenants are told apart by the names of their own lanes, open or not."""
+    counts = Counter(job.tenant for job in holding.held)
+    tenants = {lane_name(TENANT, tenant): tenant for tenant in counts}
+    held = Counter({lane: counts[tenant] for lane, tenant in tenants.items()})
+    aside = Counter({lane: count for lane, count in lanes.items() if lane.startswith(TENANT)})
+    stalled: dict[bytes, str] = {}
+    if keyless := {lane: count for lane, count in lanes.items() if count and lane.startswith(KEYLESS)}:
+        # A lane's name gives its tenant, unless it is a digest, which only a tenant in memory can match.
+        named = {lane.partition(b"\0")[2] or None for lane in keyless if lane.startswith(KEYLESS + b":")}
+        for tenant, handler in product({*counts, *named}, handlers):
+            if count := keyless.pop(keyless_lane(handler.name, tenant), 0):
+                tenants[lane := lane_name(TENANT, tenant)] = tenant
+                aside[lane] += count
+                if handler.paused:
+                    stalled[lane] = handler.paused
+        aside.update({TENANT + lane.removeprefix(KEYLESS): count for lane, count in keyless.items()})
 
     def name(lane: bytes) -> str | None:
         if lane == TENANT:
@@ -174,6 +188,6 @@ def _heaviest(holding: Holding, lanes: Mapping[bytes, int]) -> list[TenantStatus
         return tenant_text(tenants.get(lane) or unheld)
 
     return [
-        TenantStatus(name=name(lane), held=weight - lanes.get(lane, 0), set_aside=lanes.get(lane, 0))
-        for lane, weight in weights.most_common(HEAVIEST)
+        TenantStatus(name=name(lane), held=held[lane], set_aside=aside[lane], stalled=stalled.get(lane))
+        for lane, _ in (held + aside).most_common(HEAVIEST)
     ]
