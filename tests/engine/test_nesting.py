@@ -1,16 +1,18 @@
 """Blocks that hold a permit while they wait for another."""
 
 import asyncio
+from contextlib import suppress
 from random import Random
 
 import pytest
 
+from tidegate import Refused
 from tidegate.operations.findings import _of_route
 from tidegate.operations.wire import Question
 from tidegate.testing import Harness
 
 from .test_late_calls import Pool, fill
-from .tools import Gauge, now, until
+from .tools import Gauge, now, run_virtually, until
 
 
 def fixed(limit):
@@ -167,3 +169,27 @@ async def test_a_permit_is_kept_only_on_a_cycle_and_only_while_that_is_in_use(ap
         assert any("kept for nested calls" in text for _, text in found)
         await asyncio.sleep(630)
         assert [one.limit for one in bulkheads] == [4, 4]
+
+
+def test_a_block_keeps_its_permit_while_one_nested_in_it_waits_for_the_rate(app):
+    db, calls = app.dependency("db", rate=2, **fixed(1)), Gauge()
+
+    async def nesting():
+        async with db.call():
+            with suppress(Refused):
+                async with db.call(wait=0.7, priority="background"):
+                    pass
+            with calls:
+                await asyncio.sleep(1)
+
+    async def urgent():
+        await asyncio.sleep(0.1)
+        async with db.call(priority="urgent"):
+            with calls:
+                await asyncio.sleep(2)
+
+    async def main():
+        await asyncio.gather(nesting(), urgent())
+        assert (calls.peak, app.governor().bulkheads["db"].in_flight) == (1, 0)
+
+    run_virtually(main())

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from collections.abc import Callable, Sequence
 
 from tidegate.clock import Clock
@@ -29,6 +30,8 @@ _HEAD_START = 0.02
 _MOST_PASSED_OVER = 15
 # A route counts as starved once this many tokens have come since its last start.
 _STARVED_TOKENS = 8
+# The depth of a caller that was lent a permit. It goes first, since those in the line may need that permit.
+_LENT = sys.maxsize
 WANTED_FOR = 10.0
 """A priority wants a dependency for this many seconds after it last had work for it."""
 
@@ -155,9 +158,14 @@ class Bulkhead:
                 # Every permit may be held already. The first to give up frees one in time for the rest.
                 wait /= 2
         if lent := lender is not None and lender.give_up_permit():
-            self.in_flight -= 1
-        if lent and not (self.is_pushing_back(began) or (self.bucket and self.bucket.wait(began))):
-            self.take()
+            try:
+                if self.is_pushing_back(began) or (self.bucket and self.bucket.wait(began)):
+                    await self.acquire(rank, wait, nested=True, depth=_LENT)
+                else:
+                    self.take()
+            finally:
+                # Any sooner, another could take the permit that the lender gets back if this one gives up.
+                self.in_flight -= 1
         else:
             await self.acquire(rank, wait, nested=lender is not None or depth > 1, depth=depth)
         if self.door.walk_in():
@@ -167,7 +175,10 @@ class Bulkhead:
             if not await self.door.wait(rank - 0.5, wait and wait - (self._clock.now() - began)):
                 raise self._refusal(self._clock.now())
         except BaseException:
-            self.give_back()
+            if lent:
+                self.in_flight -= 1
+            else:
+                self.give_back()
             raise
 
     async def wait_with_permit(self, rank: int, patience: float) -> None:
@@ -244,7 +255,7 @@ class Bulkhead:
     def _has_room(self, now: float, rank: float, depth: int) -> bool:
         if depth:
             # Every permit under the adaptive limit may be waiting for it. The door keeps to that limit.
-            return self.in_flight < self.nesting.room(depth)
+            return depth == _LENT or self.in_flight < self.nesting.room(depth)
         return self.in_flight < self.limit and not self._reserved(now, rank, None)
 
     def _reserved(self, now: float, rank: float, route: object) -> bool:
