@@ -27,7 +27,12 @@ class KafkaMessage(Message):
         self.body = body = record.value
         self.key = key = record.key
         self.headers = headers = record.headers
-        self.size = size_of(body, key, headers)
+        # `size_of`, less the names of headers. The call would add a twentieth to a quick handler's time.
+        size = (len(body) if body else 0) + (len(key) if key else 0)
+        if headers:
+            for _, value in headers:
+                size += len(value) if value else 0
+        self.size = size
         self.history = None
         self._progress = progress
         self._at = record.offset
