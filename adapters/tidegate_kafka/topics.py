@@ -151,7 +151,7 @@ async def ensure(cluster: Cluster, specs: Sequence[Spec], source: str | None = N
     found = await examine(cluster, specs)
     if missing := [spec for spec, each in zip(specs, found, strict=True) if each.status == "missing"]:
         await _create(cluster, missing, source)
-        found = await persist(lambda: _examine_created(cluster, specs), _CREATION_PATIENCE)
+        found = await persist(lambda: _examine_created(cluster, specs, source), _CREATION_PATIENCE)
     if unsafe := [each for each in found if each.status != "ok"]:
         raise UnsafeError(unsafe)
 
@@ -164,11 +164,13 @@ async def trim(cluster: Cluster, below: Mapping[Partition, int]) -> None:
                 check(code, f"Cannot delete the finished records of {name!r}")
 
 
-async def _examine_created(cluster: Cluster, specs: Sequence[Spec]) -> list[Destination]:
+async def _examine_created(cluster: Cluster, specs: Sequence[Spec], source: str | None) -> list[Destination]:
     """Brokers hear of a new topic a moment after the controller has made it."""
     found = await examine(cluster, specs)
-    for name, status, _ in found:
+    for spec, (name, status, _) in zip(specs, found, strict=True):
         if status == "missing":
+            # Under ZooKeeper, the first request was in vain if the topic was still being deleted.
+            await _create(cluster, [spec], source)
             raise KafkaError(
                 protocol.UNKNOWN_TOPIC, f"The topic {name!r} was created", "no broker shows it yet"
             )

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
-from aiokafka.errors import GroupCoordinatorNotAvailableError, for_code
+from aiokafka.errors import GroupCoordinatorNotAvailableError, TopicAlreadyExistsError, for_code
 from aiokafka.protocol.group import LeaveGroupRequest
 
 from .base import Rig
@@ -29,10 +29,16 @@ class KafkaRig(Rig):
 
     async def source(self, partitions=1, name=None, config=None):
         name = name or self.name()
-        reply = await self.admin.create_topics([NewTopic(name, partitions, 1, topic_configs=config)])
-        for _, code, *_ in reply.topic_errors:
-            if code:
+
+        async def created():
+            reply = await self.admin.create_topics([NewTopic(name, partitions, 1, topic_configs=config)])
+            ((_, code, *_),) = reply.topic_errors
+            # Under ZooKeeper, a name stays taken for a moment after its topic has gone.
+            if code and (for_code(code) is not TopicAlreadyExistsError or await self.exists(name)):
                 raise for_code(code)(name)
+            return not code
+
+        await eventually(created, f"the creation of {name}")
         await eventually(lambda: self.exists(name), f"the topic {name}")
         return name
 
