@@ -10,6 +10,8 @@ from types import NoneType
 from typing import (
     Annotated,
     Any,
+    ClassVar,
+    Final,
     Literal,
     TypeAliasType,
     TypeVar,
@@ -65,7 +67,7 @@ def unaliased(annotation: Any) -> Any:
 def members(annotation: Any) -> Iterator[Any]:
     """The types that an annotation allows."""
     annotation = unaliased(annotation)
-    if get_origin(annotation) is Annotated:
+    if get_origin(annotation) in (Annotated, ClassVar, Final):
         yield from members(get_args(annotation)[0])
     elif get_origin(annotation) is Union:
         for member in get_args(annotation):
@@ -137,7 +139,7 @@ def attribute_path(annotation: Any, path: tuple[str, ...], *, in_json: bool = Fa
                 f"{name!r} is {attribute!r} in one type and {field[0]!r} in another. "
                 "Give the attributes one name, or pass a function"
             )
-    inner = Union[*(inner for _, inner in fields)] if fields else Any
+    inner = Union[*(one for _, inner in fields for one in members(inner))] if fields else Any
     return attribute, *attribute_path(inner, path[1:], in_json=in_json)
 
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Annotated, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Final, Literal, NamedTuple, NotRequired, TypedDict
 
 import pytest
 from pydantic import (
@@ -56,6 +56,11 @@ class Derived(BaseModel):
 @dataclass
 class Envelope[T]:
     content: T
+
+
+@dataclass
+class Sealed:
+    item: Final[Item]
 
 
 @with_config(alias_generator=to_camel)
@@ -144,6 +149,7 @@ async def test_a_path_is_followed_through_lists_and_unions(app, annotation, path
     [
         (Envelope[Item], "content.id", {"content": {"itemId": 7}}),
         (Envelope[list[Item]], "content.0.itemId", {"content": [{"itemId": 7}]}),
+        (Sealed, "item.id", {"item": {"itemId": 7}}),
         (RootModel[Item], "root.id", {"itemId": 7}),
         (Camel, "account_id", {"accountId": 7}),
         (Camel, "payer", {"accountId": 1, "from": 7}),
