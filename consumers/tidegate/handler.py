@@ -1,9 +1,10 @@
 """A registered function, with its signature read and its options checked."""
 
+import asyncio
 import inspect
 import re
 from annotationlib import Format
-from collections.abc import Callable, Iterator, MappingView, Sequence
+from collections.abc import Callable, Coroutine, Iterator, MappingView, Sequence
 from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -33,6 +34,8 @@ SourceName = str | re.Pattern[str]
 BROKER_ORDER = Selection("default")
 """Order by the record key where the broker has one."""
 GENERATORS = GeneratorType, AsyncGeneratorType
+UNFINISHED = Coroutine, asyncio.Future
+"""What is awaited if a decoder returns it. Any other awaitable, such as an ORM's record, is the value."""
 
 
 @dataclass(eq=False, kw_only=True)

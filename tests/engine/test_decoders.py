@@ -73,3 +73,25 @@ async def test_a_selector_never_reads_what_was_not_awaited(app, option, caplog):
         await harness.send("in", {"at": 1})
     assert (harness.handled, reasons(harness.parked)) == ([], ["invalid"])
     assert "decoder= must be an `async def`" in caplog.text
+
+
+class Row(dict):
+    """Some ORMs' records can be awaited."""
+
+    def __await__(self):
+        raise AssertionError
+
+
+@pytest.mark.parametrize("order_by", [None, "body:id"])
+@pytest.mark.parametrize("threaded", [False, True])
+async def test_a_decoded_value_that_can_be_awaited_is_only_a_value(app, threaded, order_by):
+    got = []
+
+    async def on_loop(body):
+        got.append(body)
+
+    register = app.handler("in", decoder=lambda body: Row(json.loads(body)), order_by=order_by)
+    register((lambda body: got.append(body)) if threaded else on_loop)
+    async with Harness(app) as harness:
+        await harness.send("in", {"id": 1})
+    assert got == [{"id": 1}]

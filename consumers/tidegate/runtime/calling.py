@@ -10,7 +10,7 @@ from typing import Any
 from tidegate.context import Context
 from tidegate.dependencies.dependency import RUNNER
 from tidegate.errors import ConfigError
-from tidegate.handler import GENERATORS, Handler, unrun_generator
+from tidegate.handler import GENERATORS, UNFINISHED, Handler, unrun_generator
 from tidegate.message import Message
 from tidegate.outcomes import Invalid
 from tidegate.runtime.runner import Runner
@@ -41,7 +41,7 @@ def caller(
     async def body_later(job: Job) -> Any:
         body = body_of(job)
         # A lambda or a wrapper may only have made the coroutine that does the decoding.
-        if not inspect.isawaitable(body):
+        if not isinstance(body, UNFINISHED):
             return body
         try:
             return await body
@@ -91,7 +91,7 @@ def binder(handler: Handler, middleware: Sequence[Middleware], *, batched: bool)
 
     def unless_awaitable(job: Job) -> tuple[Callable[[Any], Any], Any]:
         bound = direct(job)
-        if not inspect.isawaitable(bound[1]):
+        if not isinstance(bound[1], UNFINISHED):
             return bound
         # The thread only makes the coroutine of the whole call, which its runner then awaits.
         job.body = bound[1]

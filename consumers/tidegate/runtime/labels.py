@@ -7,7 +7,7 @@ from typing import Any
 
 from tidegate.decoding import any_json
 from tidegate.errors import ConfigError
-from tidegate.handler import BROKER_ORDER
+from tidegate.handler import BROKER_ORDER, UNFINISHED
 from tidegate.history import NO_HISTORY
 from tidegate.message import Message
 from tidegate.reasons import Reason
@@ -115,7 +115,7 @@ class Labels:
 def _at_once(decode: Callable[[Message], Any], message: Message) -> Any:
     """Only a call shows that a plain decoder is asynchronous, and by then the message cannot wait."""
     body = decode(message)
-    if not inspect.isawaitable(body):
+    if not isinstance(body, UNFINISHED):
         return body
     if inspect.iscoroutine(body):
         body.close()
