@@ -136,6 +136,31 @@ async def test_nested_calls_do_not_keep_an_urgent_handler_out(app):
         assert max(waits) < 2
 
 
+@pytest.mark.parametrize("gathered", [True, False])
+async def test_nested_calls_leave_the_rate_to_a_higher_priority(app, gathered):
+    api = app.dependency("api", rate=10, adaptive=False)
+
+    async def page():
+        async with api.call():
+            pass
+
+    @app.handler("a", uses=api, priority="background")
+    async def export(body: bytes):
+        async with api.call():
+            if gathered:
+                await asyncio.gather(*(page() for _ in range(30)))
+            else:
+                for _ in range(30):
+                    await page()
+
+    async with Harness(app) as harness:
+        fill(harness, "a", 5)
+        for _ in range(5):
+            await asyncio.sleep(1.03)
+            async with api.call(priority="urgent", wait=0.3):
+                pass
+
+
 async def test_calls_that_hang_hold_up_no_handler_that_only_shares_a_partner(app):
     db, maps = Service(app, "db", {}), Service(app, "maps", {})
     nest(app, "a", db, maps)

@@ -30,7 +30,7 @@ _HEAD_START = 0.02
 _MOST_PASSED_OVER = 15
 # A route counts as starved once this many tokens have come since its last start.
 _STARVED_TOKENS = 8
-# The depth of a caller that was lent a permit. It goes first, since those in the line may need that permit.
+# The depth of a caller that was lent a permit. It has room, though those in the line may have none.
 _LENT = sys.maxsize
 WANTED_FOR = 10.0
 """A priority wants a dependency for this many seconds after it last had work for it."""

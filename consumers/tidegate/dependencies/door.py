@@ -100,7 +100,7 @@ class Door:
             self._pace.rate = max(rate, self._pace.rate if self._line.waiters else 0)
         if self._pace is not None:
             # Below the rate that let them start, they would wait out their patience and go in together.
-            self._pace.rate = max(self._pace.rate, len(self._line.waiters) / PATIENCE)
+            self._pace.rate = max(self._pace.rate, self._line.length / PATIENCE)
         self._line.serve(self._take)
 
     def _take(self, rank: float, depth: int) -> bool:
