@@ -88,6 +88,10 @@ class Feed:
         fits = prefetch / _TOLERANCE <= self._window <= prefetch * _TOLERANCE
         steady = not prefetch or fits or (self._anchored and self._only_holds())
         self._mode = "steady" if steady else "changing"
+        if self._fill_time > self._least_fill_time and (steady or self._must_stop()):
+            # The long wait under way is for a window that no longer has to fill.
+            self._fill_time = self._least_fill_time
+            self._schedule(FILL_TIME)
         self._advance()
 
     def top_up(self) -> None:

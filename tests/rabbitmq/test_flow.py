@@ -100,6 +100,24 @@ async def test_the_window_of_a_busy_worker_grows_though_the_broker_is_far_away(r
     assert len(worker.held) > 60
 
 
+@on_classic
+async def test_acks_are_not_withheld_for_a_change_that_was_called_off(rig):
+    source = await rig.source()
+    worker = await Worker.start(rig, source, read_ahead=40)
+    await rig.produce(source, numbered(30))
+    await worker.received(30)
+    worker.subscription.resize(10)
+    for wait in (0.04, 0.06, 0.1, 0.18, 0.34, 0.66):
+        worker.settle(worker.held.pop())
+        await asyncio.sleep(wait)
+    while worker.held:
+        worker.settle(worker.held.pop())
+    worker.subscription.resize(40)
+    await asyncio.sleep(0.1)
+    await rig.produce(source, numbered(40))
+    await worker.received(70, timeout=0.5)
+
+
 @on_both
 async def test_a_lone_worker_has_the_whole_backlog_after_its_window_changed(rig):
     source = await rig.source()
