@@ -218,3 +218,26 @@ def test_a_block_keeps_its_permit_while_one_nested_in_it_waits_for_the_rate(app)
         assert (calls.peak, app.governor().bulkheads["db"].in_flight) == (1, 0)
 
     run_virtually(main())
+
+
+async def test_a_task_that_no_block_waits_for_costs_a_permit_only_briefly(app):
+    db, tasks = Service(app, "db", fixed(2)), []
+
+    @app.handler("a", uses=db.dependency)
+    async def handle(body: bytes):
+        async with db.dependency.call():
+            if not tasks:
+                tasks.append(asyncio.create_task(db.call()))
+            await asyncio.sleep(1)
+
+    async with Harness(app) as harness:
+        await drains(harness, "a", 100, 60, db)
+
+
+async def test_nesting_that_has_stalled_is_remembered_between_backlogs(app):
+    db = Service(app, "db", fixed(2))
+    nest(app, "a", db, db, width=2)
+    async with Harness(app) as harness:
+        await drains(harness, "a", 4, 10, db)
+        await asyncio.sleep(60)
+        await drains(harness, "a", 4, 2, db)

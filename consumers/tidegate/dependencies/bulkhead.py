@@ -154,8 +154,8 @@ class Bulkhead:
         began, depth = self._clock.now(), 0
         if held:
             news, depth = self.nesting.learn(held, began), self.nesting.depth(held)
-            if news and depth and wait:
-                # Every permit may be held already. The first to give up frees one in time for the rest.
+            if news and depth and wait and not self._has_room(began, rank, depth):
+                # Every permit is held already. The first to give up frees one in time for the rest.
                 wait /= 2
         if lent := lender is not None and lender.give_up_permit():
             try:
@@ -167,7 +167,12 @@ class Bulkhead:
                 # Any sooner, another could take the permit that the lender gets back if this one gives up.
                 self.in_flight -= 1
         else:
-            await self.acquire(rank, wait, nested=lender is not None or depth > 1, depth=depth)
+            try:
+                await self.acquire(rank, wait, nested=lender is not None or depth > 1, depth=depth)
+            except BaseException:
+                if depth:
+                    self.nesting.stalled()
+                raise
         if self.door.walk_in():
             return
         try:

@@ -9,8 +9,10 @@ from collections.abc import Callable, Sequence
 
 lazy from tidegate.dependencies.bulkhead import Bulkhead
 
-_MEMORY = 600.0
-"""Seconds. Remembering costs a permit, and learning again may cost a stall of a few seconds."""
+_MEMORY = 10.0
+"""Seconds. Remembering costs a permit, and a block may never have waited for the task that it started."""
+_MEMORY_AFTER_STALL = 600.0
+"""Learning again may cost another stall of a few seconds."""
 
 
 class Nesting:
@@ -26,6 +28,7 @@ class Nesting:
         self._bulkhead = bulkhead
         self._seen: dict[tuple[Bulkhead, int], float] = {}
         """When a caller last came with so many permits of a dependency."""
+        self._memory = _MEMORY
 
     @property
     def linked(self) -> bool:
@@ -41,12 +44,19 @@ class Nesting:
                 bulkhead.heed_nesting()
         return news
 
+    def stalled(self) -> None:
+        """A caller on a cycle gave up its wait."""
+        for bulkhead in self._outer():
+            bulkhead.nesting._memory = _MEMORY_AFTER_STALL
+
     def review(self, now: float) -> None:
         if self.feeds:
             self.feeds = {one for one in self.feeds if one.nesting.partners}
         if self._seen:
             this = self._bulkhead
-            self._seen = {permits: at for permits, at in self._seen.items() if now - at < _MEMORY}
+            self._seen = {permits: at for permits, at in self._seen.items() if now - at < self._memory}
+            if not self._seen:
+                self._memory = _MEMORY
             self.kept = max((count for one, count in self._seen if one is this), default=0)
             self.partners = [one for one in self._outer() if one is not this and this in one.nesting._outer()]
 
