@@ -9,7 +9,7 @@ from pathlib import Path
 from .errors import BrokerFailed, BrokerUnavailable
 from .process import run
 
-KAFKA_VERSION = "4.2.1"
+KAFKA_VERSION = "4.4.0"
 RABBITMQ_VERSION = "4.2"
 
 _DOWNLOAD_TIMEOUT = 900
