@@ -81,9 +81,6 @@ class Settlement:
     def resume(self, job: Job) -> None:
         """A job with a history has become the head of its key."""
         history, wall = job.history or NO_HISTORY, self._clock.wall()
-        if history.deferred_at > wall + _SHORTEST_TIER:
-            # This clock has gone back, or the other host's is fast. The whole wait is the most that is left.
-            history = history._replace(due=history.due - history.deferred_at + wall, deferred_at=wall)
         inherited = history is job.message.history and job.arrived - job.holding.began < _INHERITED
         if inherited and not history.deaths:
             # Adapters suspect only messages with no history, but the last owner may have died of a retry too.
@@ -91,6 +88,13 @@ class Settlement:
         elif history.deaths and self._survivors.pop(_identity(job), False):
             # It stays a suspect, so that its stored mark is overwritten before it runs.
             history = history._replace(deaths=1, deaths_alone=0)
+        if history.deferred_at > wall + _SHORTEST_TIER:
+            # This clock has gone back, or the other host's is fast. The whole wait is the most that is left.
+            history = history._replace(due=history.due - history.deferred_at + wall, deferred_at=wall)
+            if job.key is not None:
+                # Stored, or the wait would begin again whenever the message came back from a lane.
+                self._wait_in_place(job, history)
+                return
         job.history, wait = history, history.due - wall
         if type(job.body) is Fault:
             self.unusable(job, job.body)
@@ -119,16 +123,8 @@ class Settlement:
         assignment = job.holding.assignment
         if job.key is None and wait >= _SHORTEST_TIER:
             self._copy(job, lambda: assignment.delay(job.message, history, delay_tier(wait)))
-            return
-
-        async def wait_in_place() -> None:
-            # The message itself is still on the broker, so all that a failure risks is an early retry.
-            with suppress(BrokerError):
-                await assignment.remember(job.message, history)
-            if job.holding.rest(job):
-                self.resume(job)
-
-        _spawn(job, wait_in_place())
+        else:
+            self._wait_in_place(job, history)
 
     def park_in_budget(self, job: Job, history: History, example: str = "") -> None:
         """For parking that the handler did not ask for."""
@@ -172,6 +168,17 @@ class Settlement:
         self._tally.add(action, Reason(history.reason), example)
         if self.observer is not None:
             self.observer(action, job.message, history)
+
+    def _wait_in_place(self, job: Job, history: History) -> None:
+        async def store() -> None:
+            # The message itself is still on the broker, so all that a failure risks is an early retry.
+            with suppress(BrokerError):
+                await job.holding.assignment.remember(job.message, history)
+            if job.holding.rest(job):
+                self.resume(job)
+
+        job.history = history
+        _spawn(job, store())
 
     def _ready(self, job: Job) -> None:
         job.timer = None

@@ -89,7 +89,9 @@ class Relief:
         least = max(2, min(_LEAST_EXCESS, len(self._holding.held) // 4))
         for key, jobs in sorted(groups.items(), key=lambda item: -len(item[1])):
             head, name = jobs[0], lane_name(KEY, key)
-            wait = head.history.due - wall if head.timer and head.history else 0.0
+            history = head.history if head.timer else None
+            # The clock may have gone back since the wait began.
+            wait = history.due - max(wall, history.deferred_at) if history else 0.0
             if head in self._costly or (head.route in self._stalled and not head.busy):
                 wait = max(wait, _OPEN_WAIT)
             if name in self._open:
