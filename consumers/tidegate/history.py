@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 FORMAT = 1
 PREFIX = "tidegate-"
 MAX_TEXT_BYTES = 500
+_CLOCK_SLACK = 1.0
 
 
 class History(NamedTuple):
@@ -27,6 +28,21 @@ class History(NamedTuple):
     """Wall time at which `due` was set, which shows when a clock has gone back since."""
     reason: str = ""
     error: str = ""
+
+    def moved_back(self, wall: float) -> Self:
+        """Itself, unless it is from the future: this clock has gone back, or another host's is fast.
+
+        Then the whole wait is the most that is left, and its failures are dated early, lest they seem new.
+        """
+        if self.deferred_at <= wall + _CLOCK_SLACK:
+            return self
+        back = self.due - wall
+        return self._replace(
+            due=self.due - self.deferred_at + wall,
+            first_failed=self.first_failed and self.first_failed - back,
+            last_charged=self.last_charged and self.last_charged - back,
+            deferred_at=wall,
+        )
 
     def to_headers(self) -> list[tuple[str, bytes]]:
         """The headers of a copy. Their size has a fixed bound."""

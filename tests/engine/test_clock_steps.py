@@ -1,8 +1,9 @@
 """A wall clock that goes back. To a worker, that is also how the history from a fast host looks."""
 
 import pytest
+from tenacity import stop_after_attempt, wait_fixed
 
-from tidegate import Defer, clock
+from tidegate import Defer, Retry, clock
 from tidegate.testing import Harness
 
 from .tools import bodies, now, until
@@ -18,6 +19,20 @@ def steps(monkeypatch):
         clock, "Clock", lambda now, wall, virtual: real(now, lambda: wall() + sum(steps), virtual)
     )
     return steps
+
+
+async def test_bad_messages_are_not_taken_for_an_outage(app, steps):
+    @app.handler("in", retry=Retry(wait=wait_fixed(4), stop=stop_after_attempt(4)))
+    async def handle(body: bytes):
+        if body == b"bad":
+            raise KeyError
+
+    async with Harness(app) as harness:
+        for number in range(30):
+            await harness.send("in", b"bad", key=number)
+            await harness.send("in", b"good")
+        steps.append(-YEAR)
+        await until(lambda: len(harness.parked) == 30, within=60)
 
 
 @pytest.mark.parametrize("set_aside_first", [False, True])

@@ -59,7 +59,8 @@ class Settlement:
 
     def failed(self, job: Job, error: BaseException) -> None:
         """The handler raised `error`, or timed out."""
-        history = job.history or NO_HISTORY
+        wall = self._clock.wall()
+        history = (job.history or NO_HISTORY).moved_back(wall)
         if history.deaths or history.deaths_alone:
             # Whatever happened, it did not kill the process.
             history = history._replace(deaths=0, deaths_alone=0)
@@ -70,7 +71,7 @@ class Settlement:
         elif isinstance(error, Invalid):
             self.unusable(job, Fault(Reason.INVALID, error.__cause__))
         elif isinstance(error, Defer):
-            spinning = not error.after and self._clock.wall() - history.deferred_at < TICK
+            spinning = not error.after and wall - history.deferred_at < TICK
             self.defer(job, history, Reason.REQUESTED, TICK if spinning else error.after)
         elif isinstance(error, Overloaded):
             reason = Reason.REFUSED if isinstance(error, Refused) else Reason.OVERLOADED
@@ -88,9 +89,8 @@ class Settlement:
         elif history.deaths and self._survivors.pop(_identity(job), False):
             # It stays a suspect, so that its stored mark is overwritten before it runs.
             history = history._replace(deaths=1, deaths_alone=0)
-        if history.deferred_at > wall + _SHORTEST_TIER:
-            # This clock has gone back, or the other host's is fast. The whole wait is the most that is left.
-            history = history._replace(due=history.due - history.deferred_at + wall, deferred_at=wall)
+        if (moved := history.moved_back(wall)) is not history:
+            history = moved
             if job.key is not None:
                 # Stored, or the wait would begin again whenever the message came back from a lane.
                 self._wait_in_place(job, history)

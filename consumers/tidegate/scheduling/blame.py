@@ -47,7 +47,7 @@ class Blame:
             else:
                 self._push_back(job, bulkhead, error.retry_after, started)
             return
-        history, message = job.history, job.message
+        history, message = job.history and job.history.moved_back(self._clock.wall()), job.message
         witness = Witness(
             message.id or (hash(message.body), message.key, job.arrived if history is None else 0),
             tenant,
