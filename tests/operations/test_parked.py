@@ -1,6 +1,7 @@
 """Choosing, redriving and purging parked messages."""
 
 import asyncio
+import time
 
 import pytest
 from pydantic import BaseModel, Field
@@ -9,6 +10,7 @@ from tenacity import wait_fixed
 from tests.rigs import Record, eventually, on
 from tidegate import App, ConfigError, Park, Retry
 from tidegate.cli.filters import _filters
+from tidegate.cli.parked import _survey
 from tidegate.operations.parked import OTHER
 from tidegate.testing import Harness
 
@@ -233,3 +235,19 @@ async def test_the_commands_take_dates_far_from_now(rig):
     async with Team(rig) as team:
         source, app = await parked_team(team, numbered(2))
         assert await bodies(app, source, **_filters(since="2000-01-01", until="2099-01-01")) == [0, 1]
+
+
+@on("rabbitmq")
+@pytest.mark.parametrize("ahead", [60, 1e8])
+async def test_a_purge_takes_what_was_counted_though_a_fast_clock_parked_it(rig, monkeypatch, ahead):
+    async with Team(rig) as team:
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda real=time.time: real() + ahead)
+            source, worker = await parked_team(team, numbered(1))
+        operator, filters = team.app(), _filters()
+        await _survey(operator, source, filters)
+        team.work = reject
+        await rig.produce(source, numbered(1, first=1))
+        await eventually(lambda: worker.engine.intakes[source].tally.counts.total() == 2, "the parking")
+        assert await operator.purge(source, **filters) == 1
+        assert await bodies(operator, source) == [1]

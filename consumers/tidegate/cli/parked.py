@@ -19,6 +19,9 @@ lazy from tidegate.operations.resolving import Resolved
 lazy from tidegate.operations.times import moment_text
 lazy from tidegate.units import per_second
 
+# About 15 MB of them.
+_MOST_IDS = 100_000
+
 parked = typer.Typer(help="Look at, redrive or purge parked messages.", no_args_is_help=True)
 
 
@@ -122,13 +125,20 @@ def purge(
 
 async def _survey(app: App, source: str, filters: Chosen) -> tuple[int, bool]:
     """Counts, and narrows the filters so that nothing which is parked after this is touched."""
-    count, latest = 0, 0.0
+    count, latest, ids = 0, 0.0, list[str]()
     handler = naming.handler_of(app.handlers, source)
     async with app.connected() as broker:
         async for each in app.parked(source, **filters):
             count, latest = count + 1, max(latest, each.parked_at)
-    # As a number: a datetime would round it to microseconds, and might leave the latest out.
-    filters["limit"], filters["until"] = count, latest
+            if count <= _MOST_IDS:
+                ids.append(each.id)
+    filters["limit"] = count
+    if count <= _MOST_IDS:
+        # A time would also let in what a worker with a slower clock parks later.
+        filters["ids"] = ids
+    else:
+        # As a number: a datetime would round it to microseconds, and might leave the latest out.
+        filters["until"] = latest
     return count, naming.is_ordered(handler, broker)
 
 
