@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tests.rigs import eventually, on
 from tidegate import App, BrokerError, ConfigError, Level
+from tidegate.clock import running_clock
 from tidegate.operations.orders import Order, OrderBook
 from tidegate.operations.wire import Answer, Ask, Beat
 
@@ -315,6 +316,30 @@ async def test_a_change_erases_orders_that_ended_long_ago(rig):
         await app.limit("db", rate=1, duration="1s")
         await app.hold_level("elevated")
         assert sorted(await kept_orders(app)) == ["order/level", "order/rate/db"]
+
+
+def set_clock(monkeypatch, ahead):
+    """For operators. Workers that run already keep the clock that they have."""
+
+    def shifted():
+        clock = running_clock()
+        return clock._replace(wall=lambda: clock.wall() + ahead)
+
+    monkeypatch.setattr("tidegate.operations.desk.running_clock", shifted)
+    monkeypatch.setattr("tidegate.operations.orders.running_clock", shifted)
+
+
+@virtual
+async def test_a_fast_clock_erases_no_order_that_a_worker_obeys(rig, monkeypatch):
+    async with Team(rig) as team:
+        source, operator = await team.source(), team.app()
+        await team.start()
+        await operator.pause(source, duration="30min")
+        set_clock(monkeypatch, 2 * 3600)
+        await operator.limit("db", rate=100)
+        await rig.produce(source, numbered(1))
+        await asyncio.sleep(5)
+        assert team.count() == 0
 
 
 @virtual

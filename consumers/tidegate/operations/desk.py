@@ -17,7 +17,7 @@ from tidegate.operations.wire import MOST_WORKERS, Answer, Ask, Beat, Question
 ANSWER_WITHIN = 2.0
 # A worker that has not answered by then may have heard the question before the order, or not at all.
 _ASK_AGAIN_AFTER = 0.75
-# An operator whose clock is ahead must not erase an order that the workers still obey.
+# For an operator whose clock is ahead, when no worker is there to say that it still obeys the order.
 _ERASE_AFTER = 3600.0
 # A change leaves two orders at most, so this soon catches up, and takes a fraction of a second.
 _ERASED_AT_ONCE = 100
@@ -129,8 +129,9 @@ class Desk:
         )
         # The change itself is stored, and the next one erases what this one could not.
         with suppress(BrokerError):
+            answers = (await self.ask()).answers if old else []
             for key in old:
-                if key in channel.book.expired:
+                if key in channel.book.expired and not any(key in answer.orders for answer in answers):
                     erased.append(key)
                     await send(channel.broker, key, None, keep=True)
         yield
