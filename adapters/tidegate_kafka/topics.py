@@ -31,6 +31,13 @@ _KEEP = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-
 _COMPACT = {"cleanup.policy": "compact"}
 # Disk is freed a segment at a time. The lag lets a reader finish before what it reads is compacted.
 _TUNING = {"segment.bytes": str(64 * _MIB), "segment.ms": "86400000", "min.compaction.lag.ms": "60000"}
+# A delay runs from a copy's timestamp to the worker's present, so a site's default must not replace it.
+_OUR_TIME = {"message.timestamp.type": "CreateTime"}
+# Only compaction reads these timestamps, and a broker refuses none that it is going to replace.
+_BROKERS_TIME = {"message.timestamp.type": "LogAppendTime"}
+# Since Kafka 3.6. By default, 4.0 refuses the records of a worker whose clock is an hour ahead.
+_TIME_LIMITS = ("message.timestamp.before.max.ms", "message.timestamp.after.max.ms")
+_NO_LIMIT = str(2**63 - 1)
 
 
 class Spec(NamedTuple):
@@ -77,7 +84,7 @@ def side_topics(source: Source, group: str) -> SideTopics:
 
     def spec(purpose: str, partitions: int, required: Mapping[str, str]) -> Spec:
         name = check_name(side_name(source.name, group, purpose), "a side topic's name")
-        return Spec(name, partitions, required, _TUNING)
+        return Spec(name, partitions, required, _TUNING | (_OUR_TIME if required == _KEEP else _BROKERS_TIME))
 
     return SideTopics(
         spec(f"{own}delay", len(DELAY_TIERS), _KEEP),
@@ -89,7 +96,7 @@ def side_topics(source: Source, group: str) -> SideTopics:
 
 def fleet_topic(group: str) -> Spec:
     # Each listener reads all of it at the start, so compact it often. 1 MiB is the smallest segment.
-    tuning = _TUNING | {"segment.bytes": str(_MIB), "segment.ms": "600000"}
+    tuning = _TUNING | _BROKERS_TIME | {"segment.bytes": str(_MIB), "segment.ms": "600000"}
     return Spec(check_name(f"tidegate.{group}.fleet", "a side topic's name"), 1, _COMPACT, tuning)
 
 
@@ -189,6 +196,7 @@ async def _create(cluster: Cluster, specs: Sequence[Spec], source: str | None) -
             int(settings.get("min.insync.replicas", 1)), cluster.options.replication_factor or replicas
         )
         inherited = {_SIZE: str(min(largest, _LARGEST_SIZE)), "min.insync.replicas": str(in_sync)}
+        inherited |= {name: _NO_LIMIT for name in _TIME_LIMITS if name in settings}
     replicas = cluster.options.replication_factor or replicas
     rows: list[tuple[object, ...]] = [
         (name, partitions or _BROKER_DEFAULT, replicas, [], list({**required, **tuning, **inherited}.items()))
@@ -202,7 +210,7 @@ async def _create(cluster: Cluster, specs: Sequence[Spec], source: str | None) -
 
 
 async def _settings(cluster: Cluster, names: Iterable[str]) -> dict[str, dict[str, str]]:
-    keys = [*_KEEP, _SIZE, "min.insync.replicas"]
+    keys = [*_KEEP, _SIZE, "min.insync.replicas", *_TIME_LIMITS]
     if not (resources := [(_TOPIC_RESOURCE, name, keys) for name in names]):
         return {}
 

@@ -1,6 +1,7 @@
 """Topics that are deleted, recreated, unsafe or in need of trimming."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -221,3 +222,17 @@ async def test_a_source_that_is_deleted_under_running_work_is_only_reported_as_m
     await rig.delete(source)
     await sink.until(lambda: sink.assignment is None)
     assert reasons == {Reason.MISSING_SOURCE}
+
+
+async def test_a_worker_whose_clock_is_a_year_ahead_can_store_everything(rig, monkeypatch):
+    source = await rig.source()
+    await rig.produce(source, numbered(2))
+    sink = await start(rig, source)
+    first, second = await sink.received(2)
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + 365 * 86400)
+    await sink.assignment.delay(first, FAILED, 0)
+    await sink.assignment.park(second, REJECTED)
+    await sink.broker.broadcast("order", b"", keep=True)
+    async with sink.broker.parking(source) as parking:
+        await parking.purge([each async for each in parking])
+    assert (await sink.received(3))[2].body == first.body
