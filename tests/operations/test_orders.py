@@ -343,6 +343,17 @@ async def test_a_fast_clock_erases_no_order_that_a_worker_obeys(rig, monkeypatch
 
 
 @virtual
+@pytest.mark.parametrize("ahead", [-3600, 0, 3600])
+async def test_an_operator_is_told_when_the_clocks_differ(rig, monkeypatch, caplog, ahead):
+    async with Team(rig) as team:
+        source = await team.source()
+        await team.start()
+        set_clock(monkeypatch, ahead)
+        await team.app().pause(source, duration="30min")
+        assert ("The clocks differ" in caplog.text) == bool(ahead)
+
+
+@virtual
 async def test_a_renewal_that_crosses_the_erasure_stands(rig):
     async with Team(rig) as team:
         source, app = await team.source(), team.app()

@@ -1,6 +1,7 @@
 """The operator's end of the fleet channel: giving orders, and asking the workers."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -12,9 +13,14 @@ from tidegate.operations import wire
 from tidegate.operations.channel import Channel, send
 from tidegate.operations.orders import Order, new_id
 from tidegate.operations.tasks import background
+from tidegate.operations.times import moment_text
 from tidegate.operations.wire import MOST_WORKERS, Answer, Ask, Beat, Question
 
+log = logging.getLogger("tidegate")
+
 ANSWER_WITHIN = 2.0
+# Well beyond the age of any answer.
+_CLOCKS_DIFFER = 5 * ANSWER_WITHIN
 # A worker that has not answered by then may have heard the question before the order, or not at all.
 _ASK_AGAIN_AFTER = 0.75
 # For an operator whose clock is ahead, when no worker is there to say that it still obeys the order.
@@ -104,6 +110,7 @@ class Desk:
 
         async with self._erasing_expired(spare=changes):
             roll = await self.ask(enough=obeys)
+        _compare_clocks(roll.answers)
         after = {order.key: order for order in self.orders()} | dict(changes)
         return Receipt(
             given=[order for order in changes.values() if order],
@@ -154,3 +161,17 @@ class Desk:
         elif key == wire.BEAT and (beat := Beat.unpack(value)):
             (self._left if beat.leaving else self._expected).add(beat.worker)
         self._heard.set()
+
+
+def _compare_clocks(answers: list[Answer]) -> None:
+    wall = running_clock().wall()
+    for answer in answers:
+        if answer.wall is not None and abs(answer.wall - wall) > _CLOCKS_DIFFER:
+            log.warning(
+                "The clocks differ, so an order with a duration ends early or late. "
+                "It is %s here, and %s on the worker %r",
+                moment_text(wall),
+                moment_text(answer.wall),
+                answer.worker,
+            )
+            return

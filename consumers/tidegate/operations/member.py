@@ -166,6 +166,7 @@ class Member:
                 replay=self._replay,
                 peers=[beat.worker for beat in self._peers],
                 orders={key: order.id for key, order in orders.items()},
+                wall=self._clock.wall(),
                 status=_abridged(status) if status and ask.status else None,
                 finding=explain(self._engine, status, orders, ask.about) if ask.about and status else None,
             )

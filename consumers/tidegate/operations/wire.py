@@ -97,5 +97,7 @@ class Answer(Value):
     """The other workers that it hears, so that a silent one is missed."""
     orders: dict[str, str] = {}
     """The id of each order in force, by key."""
+    wall: Seconds | None = None
+    """The time by its clock."""
     status: Status | None = None
     finding: Finding | None = None
