@@ -23,6 +23,8 @@ class Proxy:
         self._refusing = False
         self.delay = 0
         """Seconds that data takes, each way."""
+        self.trips = 0
+        """The longest chain of round trips so far. With a `delay`, requests made together count as one."""
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, HOST, 0)
@@ -67,9 +69,15 @@ class Proxy:
                 self._writers |= writers
                 if not self._refusing:
                     read_reply = self._read_kafka if self._target.scheme == "kafka" else _read
+                    asked = 0
+
+                    def on_request(trip):
+                        nonlocal asked
+                        asked = trip
+
                     await asyncio.gather(
-                        self._pipe(_read, client_reader, writer),
-                        self._pipe(read_reply, reader, client_writer),
+                        self._pipe(_read, client_reader, writer, lambda: self.trips + 1, on_request),
+                        self._pipe(read_reply, reader, client_writer, lambda: asked, self._on_reply),
                     )
         finally:
             for writer in writers:
@@ -77,18 +85,29 @@ class Proxy:
             self._writers -= writers
             self._tasks.discard(task)
 
-    async def _pipe(self, read, reader, writer):
+    def _on_reply(self, trip):
+        self.trips = max(self.trips, trip)
+
+    async def _pipe(self, read, reader, writer, trip_now, on_arrival):
+        def write(data, trip):
+            if not writer.is_closing():
+                writer.write(data)
+                on_arrival(trip)
+
         with contextlib.suppress(OSError, asyncio.IncompleteReadError):
             while data := await read(reader):
                 await self._flowing.wait()
                 if writer.is_closing():
                     break
                 if self.delay:
-                    asyncio.get_running_loop().call_later(self.delay, _write, writer, data)
+                    asyncio.get_running_loop().call_later(self.delay, write, data, trip_now())
                 else:
-                    writer.write(data)
+                    write(data, trip_now())
                 await writer.drain()
         await self._flowing.wait()
+        if self.delay:
+            # A close must not overtake the data before it.
+            await asyncio.sleep(self.delay)
         writer.close()
 
     async def _read_kafka(self, reader):
@@ -97,11 +116,6 @@ class Proxy:
         # A node is a host string and a 32-bit port. "localhost" is as long as "127.0.0.1", so sizes hold.
         theirs = self._target.hostname.encode() + self._target.port.to_bytes(4)
         return size + reply.replace(theirs, HOST.encode() + self.port.to_bytes(4))
-
-
-def _write(writer, data):
-    if not writer.is_closing():
-        writer.write(data)
 
 
 def _read(reader):
