@@ -13,6 +13,7 @@ from tidegate.errors import BrokerError
 from tidegate.history import History
 from tidegate.message import Message
 from tidegate.reasons import Reason
+from tidegate_rabbitmq.channel import together
 from tidegate_rabbitmq.copies import wrap
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.feed import Feed
@@ -226,20 +227,22 @@ class RabbitAssignment:
     async def _share(self) -> int:
         """This worker's part of what waits. An idle worker seldom needs to ask the broker."""
         epoch, intake = self._epoch, self.intake
+        now, tiers = time.monotonic(), epoch.topology.tiers
+        due = [tier for tier in tiers if now >= self._empty_until.get(tier, 0)]
+        self._empty_until |= dict.fromkeys(due, now + _EMPTY_TIER_TIME)
         count, workers = self._lanes.backlog, 0
-        for tier, queue in epoch.topology.tiers.items():
-            if time.monotonic() >= self._empty_until.get(tier, 0):
-                self._empty_until[tier] = time.monotonic() + _EMPTY_TIER_TIME
-                if found := await epoch.link.count(queue.name):
-                    self._empty_until.pop(tier, None)
-                    count += found
-        for feed in intake.retry, intake.source:
-            if (self._busy(feed) or count) and (depth := await epoch.link.depth(feed.queue)):
-                count += depth.messages
-                if not epoch.topology.exclusive:
-                    # Other workers are taken to have as many consumers as this one.
-                    each = 1 if feed is intake.source and self._kind == "classic" else feed.consumer.count()
-                    workers = max(workers, depth.consumers // max(each, 1))
+        feeds = [feed for feed in (intake.retry, intake.source) if self._busy(feed) or due or count]
+        queues = [tiers[tier].name for tier in due] + [feed.queue for feed in feeds]
+        depths = dict(zip(queues, await together(map(epoch.link.depth, queues)), strict=True))
+        count += sum(depth.messages for depth in depths.values() if depth)
+        for tier in due:
+            if (depth := depths[tiers[tier].name]) and depth.messages:
+                self._empty_until.pop(tier, None)
+        for feed in feeds:
+            if (depth := depths[feed.queue]) and not epoch.topology.exclusive:
+                # Other workers are taken to have as many consumers as this one.
+                each = 1 if feed is intake.source and self._kind == "classic" else feed.consumer.count()
+                workers = max(workers, depth.consumers // max(each, 1))
         # Paused workers have no consumers to count, so the last number stands.
         self._workers = workers or self._workers
         return intake.waiting + -(-count // self._workers)

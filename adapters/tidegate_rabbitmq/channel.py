@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self
 
 from pika.exceptions import AMQPError, ChannelClosedByBroker, ConnectionClosedByBroker
@@ -32,6 +32,16 @@ class Unanswered(BrokerError):
 
 def ignore(*_: object) -> None:
     pass
+
+
+async def together[T](calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Their round trips overlap. The first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class Channel:
