@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from tidegate.broker import Parked
 from tidegate.errors import BrokerError
-from tidegate_rabbitmq.channel import Channel, ignore
+from tidegate_rabbitmq.channel import Channel, ignore, together
 from tidegate_rabbitmq.consumer import MAX_PREFETCH
 from tidegate_rabbitmq.copies import PARKED_AT, unwrap, wrap
 from tidegate_rabbitmq.link import Link
@@ -81,8 +81,7 @@ class RabbitParking:
                 self._channels[index].ack(0, [tag])
                 used.add(self._channels[index])
         self._removed |= used
-        for channel in used:
-            await channel.call(channel.pika.basic_qos)
+        await together(channel.call(channel.pika.basic_qos) for channel in used)
 
     async def close(self) -> None:
         try:
@@ -95,11 +94,10 @@ class RabbitParking:
             self._rows.close()
 
     async def _let_go(self) -> None:
-        for channel in self._removed:
-            # A channel holds acks back while the queue is behind. A new consumer is answered only when the
-            # queue has caught up, and the channel has sent them by its next reply.
-            await channel.consume(self._queue, 1)
-            await channel.call(channel.pika.basic_qos)
+        # A channel holds acks back while the queue is behind. A new consumer is answered only when the
+        # queue has caught up, and the channel has sent them by its next reply.
+        await together(channel.consume(self._queue, 1) for channel in self._removed)
+        await together(channel.call(channel.pika.basic_qos) for channel in self._removed)
         for channel in self._channels:
             channel.close()
         for channel in self._channels:

@@ -1,6 +1,9 @@
 """A broker in another zone or region, where round trips made one after another add up."""
 
-from tests.contract.support import numbered
+import contextlib
+
+from tests.contract.support import REJECTED, holding, numbered, parked
+from tidegate_rabbitmq import parking
 
 from .support import on_classic, worker_at
 
@@ -25,3 +28,21 @@ async def test_the_queues_of_a_backlog_are_asked_together(rig):
     backlog, count = await trips(proxy, worker.subscription.backlog())
     assert backlog == 5
     assert count <= 4
+
+
+@on_classic
+async def test_a_purge_waits_for_all_of_its_channels_together(rig, monkeypatch):
+    monkeypatch.setattr(parking, "_FIRST_CHANNEL", 1)
+    monkeypatch.setattr(parking, "_PER_CHANNEL", 1)
+    worker, messages = await holding(rig, numbered(12))
+    for message in messages:
+        await worker.assignment.park(message, REJECTED)
+    proxy = await rig.proxy()
+    operator = rig.broker(proxy.url)
+    await operator.connect(rig.group)
+    async with contextlib.AsyncExitStack() as stack:
+        found = await stack.enter_async_context(operator.parking(worker.source))
+        _, purging = await trips(proxy, found.purge([each async for each in found]))
+        _, closing = await trips(proxy, stack.aclose())
+    assert purging + closing < 12
+    assert await parked(operator, worker.source) == []
