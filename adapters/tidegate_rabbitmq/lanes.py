@@ -10,6 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tidegate_rabbitmq.channel import together
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lane import Lane, read_record, state_key
@@ -50,31 +51,20 @@ class Lanes:
             self._follow(key)
         if not epoch.topology.exclusive:
             epoch.state.on_change = self._follow
-        for index in range(_MAX_LANES):
-            if await epoch.link.depth(epoch.topology.lane(index, self._kind).name) is not None:
-                self._lane(index).exists = True
-            elif index >= len(self._pool):
+        recorded = list(self._pool)
+        await together(self._find(lane.index) for lane in recorded)
+        for index in range(len(recorded), _MAX_LANES):
+            if not await self._find(index) and index >= len(self._pool):
                 break
         if may_declare:
             await ensure(epoch.link, *(lane.queue for lane in self._pool if lane.exists))
         else:
             self._size = min(self._size, sum(lane.exists for lane in self._pool))
-        for lane in list(self._pool):
-            if epoch.topology.exclusive and lane.name is not None:
-                epoch.state.kept.add(state_key(lane.index))
-            if epoch.topology.exclusive and not epoch.topology.ordered:
-                lane.stored = (await epoch.link.sure_depth(lane.queue.name)).messages
-            else:
-                lane.stored = await epoch.link.count(lane.queue.name)
+        await together(map(self._count, self._pool))
 
     async def take_over(self) -> None:
-        epoch = self._epoch
-        for lane in self._pool if epoch.topology.ordered else ():
-            lane.stored = 0
-            if not (await epoch.link.sure_depth(lane.queue.name)).doubtful:
-                feed = lane.open_feed()
-                feed.stock.add(await take_returned(epoch, feed, self._kind))
-                lane.stored = (await feed_depth(epoch, feed, self._kind)).messages
+        if self._epoch.topology.ordered:
+            await together(map(self._take_over, self._pool))
 
     def restore(self) -> None:
         """Put each lane's earlier messages, wherever they came back, at its front."""
@@ -130,6 +120,7 @@ class Lanes:
 
     async def tick(self) -> None:
         self._ticks += 1
+        due = []
         for lane in list(self._pool):
             lane.forget_settled()
             if lane.feed and lane.wanted and not lane.feed.stock.waiting:
@@ -139,7 +130,8 @@ class Lanes:
             shared = lane.name is not None and not self._epoch.topology.exclusive
             period = _IDLE_TICKS if shared else _UNUSED_TICKS
             if self._ticks <= self._watched.get(lane, 0) or not self._ticks % period:
-                await lane.look()
+                due.append(lane)
+        await together(lane.look() for lane in due)
 
     def note_held(self) -> None:
         for lane in self._pool:
@@ -149,6 +141,29 @@ class Lanes:
     async def flush(self) -> None:
         if writing := [lane.writing for lane in self._pool if lane.writing]:
             await asyncio.wait(writing)
+
+    async def _find(self, index: int) -> bool:
+        epoch = self._epoch
+        if found := await epoch.link.depth(epoch.topology.lane(index, self._kind).name) is not None:
+            self._lane(index).exists = True
+        return found
+
+    async def _count(self, lane: Lane) -> None:
+        epoch = self._epoch
+        if epoch.topology.exclusive and lane.name is not None:
+            epoch.state.kept.add(state_key(lane.index))
+        if epoch.topology.exclusive and not epoch.topology.ordered:
+            lane.stored = (await epoch.link.sure_depth(lane.queue.name)).messages
+        else:
+            lane.stored = await epoch.link.count(lane.queue.name)
+
+    async def _take_over(self, lane: Lane) -> None:
+        epoch = self._epoch
+        lane.stored = 0
+        if not (await epoch.link.sure_depth(lane.queue.name)).doubtful:
+            feed = lane.open_feed()
+            feed.stock.add(await take_returned(epoch, feed, self._kind))
+            lane.stored = (await feed_depth(epoch, feed, self._kind)).messages
 
     def _can_put_back(self, lane: Lane, messages: Sequence[RabbitMessage]) -> bool:
         back = [each for each in messages if each.feed is lane.feed and each.lane == lane.name]

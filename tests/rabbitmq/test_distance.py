@@ -3,6 +3,8 @@
 import contextlib
 
 from tests.contract.support import REJECTED, holding, numbered, parked
+from tests.rigs import Record
+from tidegate.broker import Source
 from tidegate_rabbitmq import parking
 
 from .support import on_classic, worker_at
@@ -46,3 +48,22 @@ async def test_a_purge_waits_for_all_of_its_channels_together(rig, monkeypatch):
         _, closing = await trips(proxy, stack.aclose())
     assert purging + closing < 12
     assert await parked(operator, worker.source) == []
+
+
+@on_classic
+async def test_lanes_are_taken_over_together(rig):
+    keys = numbered(16)
+    worker, messages = await holding(rig, [Record(key, key) for key in keys], ordered=True)
+    for message in messages:
+        await worker.open_lane(message.key, [message])
+    await worker.stop()
+
+    async def take_over():
+        successor = await worker_at(rig, proxy.url, Source(worker.source, ordered=True))
+        await successor.owning()
+        return successor
+
+    proxy = await rig.proxy()
+    successor, count = await trips(proxy, take_over())
+    assert dict(successor.assignment.lanes) == dict.fromkeys(keys, 1)
+    assert count < 120
