@@ -129,15 +129,14 @@ class RabbitAssignment:
         if not self._taken_over:
             return max(await progress.backlog() + self._lanes.backlog, 1)
         topology, link = self._epoch.topology, self._epoch.link
-        queues = [*topology.tiers.values(), topology.retry, topology.costly]
+        queues = [queue.name for queue in (*topology.tiers.values(), topology.retry, topology.costly)]
         for pause in 0, _TRANSIT_TIME:
             await asyncio.sleep(pause)
-            count = sum([await link.count(queue.name) for queue in queues]) + await progress.backlog()
+            count = sum(await together(map(link.count, queues))) + await progress.backlog()
             if count := count + self.intake.waiting + self.intake.costly_waiting + self._lanes.backlog:
                 return count
-            for queue in queues:
-                if count := (await link.sure_depth(queue.name)).messages:
-                    return count
+            if count := sum(depth.messages for depth in await together(map(link.sure_depth, queues))):
+                return count
         return 0
 
     async def close(self) -> None:

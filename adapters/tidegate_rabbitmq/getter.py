@@ -19,7 +19,8 @@ class Getter:
     def __init__(self, connect: Callable[[], Awaitable[Wire]]) -> None:
         self._connect = connect
         self._turn = asyncio.Lock()
-        self._wire: Wire | None = None
+        self._next: Channel | None = None
+        """Opened during the turn before, which saves a round trip."""
         self._idle: asyncio.TimerHandle | None = None
 
     async def finds_message(self, queue: str) -> bool:
@@ -27,10 +28,11 @@ class Getter:
         async with self._turn:
             if self._idle:
                 self._idle.cancel()
-            if not (self._wire and self._wire.is_open):
-                self._wire = await self._connect()
+            if not (self._next and self._next.wire.is_open):
+                self._next = Channel(await self._connect())
             try:
-                found = await _get(self._wire, queue)
+                channel, self._next = self._next, Channel(self._next.wire)
+                found = await _get(channel, queue)
             except BaseException as error:
                 # A late answer could close it in another queue's turn.
                 self._hang_up()
@@ -42,15 +44,15 @@ class Getter:
             return found
 
     def _hang_up(self) -> None:
-        if self._wire and self._wire.is_open:
-            self._wire.close()
+        if self._next and self._next.wire.is_open:
+            self._next.wire.close()
 
 
-async def _get(wire: Wire, queue: str) -> bool:
+async def _get(channel: Channel, queue: str) -> bool:
     found: list[object] = []
-    async with Channel(wire) as channel:
+    async with channel:
         await channel.opened()
         channel.receive(found.extend)
-        wire.get(channel.number, queue)
+        channel.wire.get(channel.number, queue)
         await channel.call(channel.pika.basic_qos)
     return bool(found)

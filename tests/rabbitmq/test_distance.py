@@ -4,7 +4,7 @@ import contextlib
 
 from tests.contract.support import REJECTED, holding, numbered, parked
 from tests.rigs import Record
-from tidegate.broker import Source
+from tidegate.broker import Replay, Source
 from tidegate_rabbitmq import parking
 
 from .support import on_classic, worker_at
@@ -67,3 +67,14 @@ async def test_lanes_are_taken_over_together(rig):
     successor, count = await trips(proxy, take_over())
     assert dict(successor.assignment.lanes) == dict.fromkeys(keys, 1)
     assert count < 120
+
+
+@on_classic
+async def test_a_replay_proves_its_queues_empty_together(rig):
+    source = Source(await rig.source(), replay=Replay("night", queue=await rig.source()))
+    proxy = await rig.proxy()
+    worker = await worker_at(rig, proxy.url, source)
+    await worker.owning()
+    backlog, count = await trips(proxy, worker.subscription.backlog())
+    assert backlog == 0
+    assert count < 40
