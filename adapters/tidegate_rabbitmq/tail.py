@@ -15,7 +15,8 @@ from tidegate_rabbitmq.properties import persistent
 Record = dict[str, Any]
 
 _FORMAT = 1
-_PREFETCH = 512
+# Records for each round trip. A full state stream has about 40,000, and none is kept once it is read.
+_PREFETCH = 8192
 # What a record takes on the broker's disk beyond its body, with a chunk to itself, rounded up.
 _RECORD_OVERHEAD = 200
 # Under an alarm no marker can be written, and this much silence has to stand for the end of the stream.

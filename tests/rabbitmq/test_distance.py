@@ -5,9 +5,12 @@ import contextlib
 from tests.contract.support import REJECTED, holding, numbered, parked
 from tests.rigs import Record
 from tidegate.broker import Replay, Source
-from tidegate_rabbitmq import parking
+from tidegate_rabbitmq import parking, tail
+from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.options import check_options
+from tidegate_rabbitmq.state import State
 
-from .support import on_classic, worker_at
+from .support import on_classic, send_raw, side, worker_at
 
 DELAY = 0.02
 
@@ -78,3 +81,17 @@ async def test_a_replay_proves_its_queues_empty_together(rig):
     backlog, count = await trips(proxy, worker.subscription.backlog())
     assert backlog == 0
     assert count < 40
+
+
+@on_classic
+async def test_a_long_state_stream_takes_few_round_trips(rig):
+    source, proxy = await rig.source(), await rig.proxy()
+    await (await worker_at(rig, rig.url, source)).stop()
+    stream = side(rig, source, "state")
+    await send_raw(rig.url, "", stream, *[tail.encode({"marker": "old"})] * 8000)
+    link = await Link(check_options(proxy.url, None, None, None, None, None)).open(rig.group)
+    try:
+        _, count = await trips(proxy, State(link, stream).load())
+    finally:
+        await link.close()
+    assert count < 16
