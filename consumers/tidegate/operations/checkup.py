@@ -1,5 +1,6 @@
 """Whether an app could start: its handlers, its connection, and the topics or queues that it needs."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -51,8 +52,8 @@ async def examine(
         governor.close()
 
     sources, problems, to_create = [], {}, {}
-    for intake in intakes:
-        found = await broker.inspect(Source(intake.name, intake.labels.ordered, settings.create_sources))
+    wanted = [Source(intake.name, intake.labels.ordered, settings.create_sources) for intake in intakes]
+    for intake, found in zip(intakes, await asyncio.gather(*map(broker.inspect, wanted)), strict=True):
         priorities = {route.handler.name: str(route.settings.priority) for route in intake.routes}
         sources.append(SourceCheck(intake.name, intake.labels.ordered, priorities, found))
         for each in found:
