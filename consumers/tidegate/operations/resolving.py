@@ -19,6 +19,8 @@ log = logging.getLogger("tidegate")
 _LARGEST_BATCH = 1000
 _BATCH_BYTES = 8 << 20
 _SMALLEST_BATCH = 10
+# Seconds of a fixed rate in one batch. That covers its five round trips, at up to 0.4 s each.
+_LONGEST_SPAN = 2.0
 # Workers that always have a backlog still get the smallest batch this often.
 _LONGEST_YIELD = 1.0
 # For a batch to reach the workers, before their answer may double the next.
@@ -47,17 +49,23 @@ class FullSpeed:
 
 
 class FixedRate:
+    """A batch is a tick's worth, or more while the broker takes longer than that over each."""
+
     def __init__(self, rate: float) -> None:
-        self._size = max(1, min(_LARGEST_BATCH, int(rate * TICK)))
-        self._every = self._size / rate
+        self._rate = rate
         self._now = running_clock().now
-        self._due = self._now()
+        self._due = self._began = self._now()
+        self._took = 0.0
 
     async def next_batch(self, waiting: Callable[[str], None]) -> int:
+        before, self._took = self._took, self._now() - self._began
+        # The shorter of two, so that time lost to a stall is not made up for in a burst.
+        span = max(TICK, min(before, self._took, _LONGEST_SPAN))
+        size = max(1, min(_LARGEST_BATCH, int(self._rate * span)))
         await asyncio.sleep(self._due - self._now())
-        # Time lost to a slow broker is not made up for in a burst.
-        self._due = max(self._due, self._now() - self._every) + self._every
-        return self._size
+        self._began = self._now()
+        self._due = max(self._due + size / self._rate, self._began)
+        return size
 
 
 class WorkersPace:
