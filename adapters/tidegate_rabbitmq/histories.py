@@ -1,7 +1,7 @@
 """What is known of messages that come a second time, stored by fingerprint."""
 
 import contextlib
-from asyncio import timeout
+from asyncio import CancelledError, timeout
 from collections.abc import Iterable
 
 from tidegate.errors import BrokerError
@@ -15,6 +15,11 @@ _CLAIM_TIMEOUT = 5
 
 def _key(message: RabbitMessage) -> str:
     return f"message {message.fingerprint()}"
+
+
+def _excuse(messages: Iterable[RabbitMessage]) -> None:
+    for message in messages:
+        message.redelivered = False
 
 
 class Histories:
@@ -45,10 +50,14 @@ class Histories:
         # The excuse must be gone before the message starts, or it would also excuse a crash that it causes.
         if given_back and can_write:
             with contextlib.suppress(BrokerError, TimeoutError):
-                async with timeout(_CLAIM_TIMEOUT):
-                    await state.store(dict.fromkeys(map(_key, given_back)))
-                for message in given_back:
-                    message.redelivered = False
+                try:
+                    async with timeout(_CLAIM_TIMEOUT):
+                        await state.store(dict.fromkeys(map(_key, given_back)))
+                except CancelledError:
+                    # The epoch is ending, so none will start, and `give_back` must excuse them again.
+                    _excuse(given_back)
+                    raise
+                _excuse(given_back)
                 given_back = []
         for message in suspects + given_back:
             history = message.history or NO_HISTORY

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from tests.contract.support import REJECTED, holding, numbered, parked
-from tests.rigs import Record
+from tests.contract.support import REJECTED, holding, numbered, parked, successor
+from tests.rigs import Record, eventually
 from tidegate.broker import Replay, Source
 from tidegate_rabbitmq import parking, tail
 from tidegate_rabbitmq.link import Link
@@ -62,13 +62,13 @@ async def test_lanes_are_taken_over_together(rig):
     await worker.stop()
 
     async def take_over():
-        successor = await worker_at(rig, proxy.url, Source(worker.source, ordered=True))
-        await successor.owning()
-        return successor
+        heir = await worker_at(rig, proxy.url, Source(worker.source, ordered=True))
+        await heir.owning()
+        return heir
 
     proxy = await rig.proxy()
-    successor, count = await trips(proxy, take_over())
-    assert dict(successor.assignment.lanes) == dict.fromkeys(keys, 1)
+    heir, count = await trips(proxy, take_over())
+    assert dict(heir.assignment.lanes) == dict.fromkeys(keys, 1)
     assert count < 120
 
 
@@ -95,3 +95,18 @@ async def test_a_long_state_stream_takes_few_round_trips(rig):
     finally:
         await link.close()
     assert count < 16
+
+
+@on_classic
+async def test_a_stop_while_excuses_are_being_claimed_stores_them_again(rig):
+    first, _ = await holding(rig, numbered(5))
+    await first.stop()
+    proxy = await rig.proxy()
+    second = await worker_at(rig, proxy.url, first.source, read_ahead=0)
+    await second.owning()
+    excuses = second.assignment._epoch.state.values
+    proxy.delay = 0.1
+    second.subscription.resize(10)
+    await eventually(lambda: len(excuses) < 5)
+    await second.stop()
+    assert [each.history for each in await (await successor(first)).received(5)] == [None] * 5
