@@ -27,7 +27,8 @@ log = logging.getLogger("tidegate")
 # Others answer a hello on their next tick. A newcomer takes no share of a rate until this long after it.
 _INTRODUCTIONS = 0.5
 _GOODBYE_WITHIN = 1.0
-_BACKLOG_WITHIN = 0.5
+# Two round trips to a distant broker, as the first look opens channels. An operator waits 2 s for the answer.
+_BACKLOG_WITHIN = 0.8
 _ASKS_WAITING = 16
 # About 1 KB each, and an answer must fit in one message.
 _SOURCES_REPORTED = 300
