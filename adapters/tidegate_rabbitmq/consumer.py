@@ -102,6 +102,9 @@ class Consumer:
 
     async def stop(self, *, ordered: bool) -> None:
         """Cancel it, unless that could reorder an `ordered` queue."""
+        if ordered and not self.full:
+            # The wait starts once the broker has the last acks, however far away it is.
+            await self._channel.call(self._channel.pika.basic_qos)
         await self.fill(FILL_TIME * 2)
         await self._runs_dry()
         if self.full or not ordered:

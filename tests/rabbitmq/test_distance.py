@@ -110,3 +110,17 @@ async def test_a_stop_while_excuses_are_being_claimed_stores_them_again(rig):
     await eventually(lambda: len(excuses) < 5)
     await second.stop()
     assert [each.history for each in await (await successor(first)).received(5)] == [None] * 5
+
+
+@on_classic
+async def test_an_ordered_feed_stops_though_its_last_acks_are_still_on_their_way(rig):
+    source, proxy = await rig.source(), await rig.proxy()
+    await rig.produce(source, numbered(30))
+    worker = await worker_at(rig, proxy.url, Source(source, ordered=True), read_ahead=10)
+    held = await worker.received(10)
+    feed = worker.assignment.intake.source
+    proxy.delay = 0.1
+    worker.settle(*held)
+    await eventually(lambda: not feed.consumer.full)
+    await feed.stop()
+    assert not feed.consumer.prefetch
