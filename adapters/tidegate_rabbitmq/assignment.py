@@ -39,6 +39,8 @@ _LOOKS_PER_TIMEOUT = 50
 _BRAKE_PERIOD = 10
 # For each of the steps of a close that wait for a confirm.
 _STEP_TIMEOUT = 2.5
+# Copies to a new lane take seven round trips, and half of a pool waits for the other half's declarations.
+_FLUSH_TRIPS = 12
 # Other workers' delayed messages show in the backlog within this many seconds.
 _EMPTY_TIER_TIME = 60
 # Longer than a message takes from one queue to the next, when it is counted in neither.
@@ -144,9 +146,10 @@ class RabbitAssignment:
         self._over = True
         self._expire()
         epoch.end(0)
+        patience = _STEP_TIMEOUT + _FLUSH_TRIPS * epoch.link.round_trip
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0 if epoch.link.blocked else _STEP_TIMEOUT):
+                async with asyncio.timeout(0 if epoch.link.blocked else patience):
                     await self._lanes.flush()
                     await epoch.finish_rescues()
             epoch.cancel_tasks()

@@ -26,6 +26,8 @@ from tidegate_rabbitmq.wire import Wire
 _LEASE_SHARE = 0.9
 _PINGS_PER_TIMEOUT = 4
 _PARALLEL_REQUESTS = 16
+# Three for each connection, and more with TCP's and TLS's own.
+_TRIPS_TO_OPEN = 6
 _CLOSE_TIMEOUT = 2
 _PROOFS, _PROOF_PAUSE = 60, 0.25
 
@@ -63,6 +65,8 @@ class Link:
         """Whether an alarm holds up publishing."""
         self.lease = 0.0
         """Monotonic time before which the broker will not give up on the consuming connection."""
+        self.round_trip = 0.0
+        """The least seconds that a request has taken, which tells distance from a stall."""
         self.on_lease: set[Callable[[float], None]] = set()
         self._wires: dict[Wire, asyncio.Event] = {}
         self._publishers: dict[tuple[str, bool], Publisher] = {}
@@ -83,6 +87,7 @@ class Link:
         self._publishing.add_on_connection_blocked_callback(lambda *_: setattr(self, "blocked", True))
         self._publishing.add_on_connection_unblocked_callback(lambda *_: setattr(self, "blocked", False))
         self._to_queues = QueuePublishers(self._publishing)
+        self.round_trip = (time.monotonic() - began) / _TRIPS_TO_OPEN
         self._renew(began)
         self._pinging = asyncio.create_task(self._ping(), eager_start=False)
         return self
@@ -249,6 +254,7 @@ class Link:
                 finally:
                     if not reply.cancel():
                         reply.exception()
+                self.round_trip = min(self.round_trip, time.monotonic() - began)
                 self._renew(began)
         except BrokerError as error:
             self.abort(str(error))

@@ -27,7 +27,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 # An epoch that fails, even as it loads, has charged a delivery to all that it held, so these pauses grow
 # longer. One that lasted this long starts them afresh.
 _LONGEST_FAULT_PAUSE = 30.0
-_CLOSE_TIMEOUT = 8
+# Seconds for a slow broker, and on top of those the round trips to a distant one.
+_CLOSE_TIMEOUT, _CLOSE_TRIPS = 8, 24
 
 
 class _Outcome(NamedTuple):
@@ -229,7 +230,7 @@ class RabbitSubscription:
 async def _give_up(epoch: Epoch, assignment: RabbitAssignment | None, lock: Lock | None) -> None:
     """The lock goes last, when nothing is held."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_CLOSE_TIMEOUT):
+        async with asyncio.timeout(_CLOSE_TIMEOUT + _CLOSE_TRIPS * epoch.link.round_trip):
             try:
                 if assignment:
                     await assignment.close()

@@ -5,7 +5,7 @@ import contextlib
 from tests.contract.support import REJECTED, holding, numbered, parked, successor
 from tests.rigs import Record, eventually
 from tidegate.broker import Replay, Source
-from tidegate_rabbitmq import parking, tail
+from tidegate_rabbitmq import assignment, parking, tail
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.options import check_options
 from tidegate_rabbitmq.state import State
@@ -124,3 +124,16 @@ async def test_an_ordered_feed_stops_though_its_last_acks_are_still_on_their_way
     await eventually(lambda: not feed.consumer.full)
     await feed.stop()
     assert not feed.consumer.prefetch
+
+
+@on_classic
+async def test_a_stop_waits_longer_for_copies_to_a_distant_lane(rig, monkeypatch):
+    monkeypatch.setattr(assignment, "_STEP_TIMEOUT", 0.3)
+    source, proxy = await rig.source(), await rig.proxy()
+    await rig.produce(source, [Record(b"", key) for key in numbered(2)])
+    proxy.delay = 0.05
+    worker = await worker_at(rig, proxy.url, source)
+    for message in await worker.received(2):
+        await worker.open_lane(message.key, [message])
+    await worker.stop()
+    assert await rig.unsettled(source) == 0
