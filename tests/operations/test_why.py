@@ -63,6 +63,15 @@ async def test_the_cause_is_named(rig, reason, words, db, options, work, records
 
 
 @virtual
+async def test_an_unknown_backlog_is_not_taken_for_an_empty_one(rig, monkeypatch):
+    monkeypatch.setattr("tidegate.telemetry.gauges.Gauges.backlog", lambda *_: None)
+    async with Team(rig) as team:
+        source = await team.source()
+        await team.start()
+        assert "has not said" in (await team.app().why(source)).text
+
+
+@virtual
 async def test_orders_and_absent_workers_are_named(rig):
     async with Team(rig, priority="optional", **TENANTS) as team:
         source = await team.source()

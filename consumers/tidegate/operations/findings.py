@@ -101,6 +101,8 @@ def _of_source(status: Status, source: SourceStatus, orders: Mapping[str, Order]
         yield "flowing", "Nothing holds it back: messages start as they arrive."
     elif source.backlog:
         yield "delayed", "Nothing is due: what waits on the broker was delayed, or has only just arrived."
+    elif source.backlog is None:
+        yield IDLE, "The worker holds nothing, and the broker has not said what waits there. Ask again."
     else:
         yield IDLE, "Nothing is waiting."
 
