@@ -30,6 +30,8 @@ async def test_an_outage_that_outlives_a_worker_parks_and_charges_nothing(stage,
     await stage.send(keyed(2000, takes=0.02))
     await stage.progress(100)
     stage.switch("outage")
+    # Those take half a second, and may all be done.
+    await stage.send(keyed(500, takes=0.02))
     await stage.until(lambda: first.status.breaker_open, "the breaker to open")
     await stage.terminate(first)
     second = await stage.start()
