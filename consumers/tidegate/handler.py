@@ -9,20 +9,12 @@ from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args, get_origin, get_type_hints
 
+from tidegate.annotations import members, unaliased
 from tidegate.context import Context
-from tidegate.decoding import (
-    Decoder,
-    attribute_path,
-    decoding,
-    is_async,
-    is_model,
-    json_paths,
-    literal_values,
-    members,
-    unaliased,
-)
+from tidegate.decoding import Decoder, decoding, is_async
 from tidegate.dependencies.dependency import Dependency
 from tidegate.errors import ConfigError
+from tidegate.fields import attribute_path, is_model, json_paths, literal_values
 from tidegate.retry import Retry
 from tidegate.selectors import Selection, as_name
 from tidegate.settings import SourceSettings

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from tidegate.decoding import is_async, is_index
+from tidegate.decoding import is_async
 from tidegate.errors import ConfigError
+from tidegate.fields import is_index
 from tidegate.message import Message
 from tidegate.units import DurationLike, seconds
 
