@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 
-from tidegate.annotations import members
+from tidegate.annotations import members, unaliased
 from tidegate.errors import ConfigError
 from tidegate.message import Message
 
@@ -37,7 +37,7 @@ def decoding(annotation: Any, decoder: Decoder | None) -> Callable[[Message], An
         if decoder:
             raise ConfigError("decoder= has no use when the handler takes a Message")
         return lambda message: message
-    if not decoder and annotation in (bytes, bytes | None):
+    if not decoder and unaliased(annotation) in (bytes, bytes | None):
         return attrgetter("body") if nullable else _bytes
     parse = decoder or (_raw(annotation, allowed) if allowed in ({bytes}, {str}) else _json(annotation))
 

@@ -54,9 +54,9 @@ class Handler:
         self.default_limit = _THREAD_CONCURRENCY if self.threaded else _ASYNC_CONCURRENCY
         self.item, self.context_name = _read_signature(self.function, self.decoder is not None)
         if self.settings.batch_size is not None:
-            if get_origin(self.item) not in (list, Sequence):
+            if get_origin(batch := unaliased(self.item)) not in (list, Sequence):
                 raise ConfigError("with batch_size=, the first parameter must be annotated list[T]")
-            (self.item,) = get_args(self.item)
+            (self.item,) = get_args(batch)
         elif "batch_wait" in self.settings.model_fields_set:
             raise ConfigError("batch_wait= needs batch_size=")
         self.decode = decoding(self.item, self.decoder)
@@ -105,7 +105,7 @@ def _read_signature(function: Callable[..., Any], has_decoder: bool) -> tuple[An
     body, *others = parameters
     if body.name in ("self", "cls"):
         raise ConfigError("register a method once it is bound, as in app.handler(SOURCE)(service.method)")
-    if hints[body.name] is Context:
+    if unaliased(hints[body.name]) is Context:
         raise ConfigError("the body comes first, and the Context after it")
     if hints[body.name] is body.empty and not has_decoder:
         raise ConfigError(f"annotate {body.name!r} with bytes, str, Message or a type to read from JSON")
@@ -124,8 +124,8 @@ def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> A
     names = getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner))
     holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
     try:
-        hint = unaliased(get_type_hints(holder, names, {}, include_extras=True)["hint"])
-        list(members(hint))  # Resolves the aliases in a union.
+        hint = get_type_hints(holder, names, {}, include_extras=True)["hint"]
+        list(members(hint))  # Resolves its aliases.
         return hint
     # An annotation is any expression, and may run a lazy import.
     except Exception as error:

@@ -132,6 +132,7 @@ async def test_a_float_keeps_its_point_as_a_route_or_when_published(app):
         (model(items=list[Item]), "items.0.id", [{"items": [{"itemId": 7}]}], ["7"]),
         (model(items=tuple[Item, ...] | None), "items.0.itemId", [{"items": [{"itemId": 7}]}], ["7"]),
         (model(items=dict[str, Item]), "items.a.itemId", [{"items": {"a": {"itemId": 7}}}], ["7"]),
+        (JsonValue, "of.id", [{"of": {"id": 7}}, [1]], ["7", None]),
         (model(extra=JsonValue), "extra.of.id", [{"extra": {"of": {"id": 7}}}, {"extra": 1}], ["7", None]),
         (model(pair=Pair), "pair.right", [{"pair": {"left": 1, "right": 7}}], ["7"]),
         (model(id=(int, Field(validation_alias=AliasPath("ids", 0)))), "id", [{"ids": [7]}], ["7"]),
