@@ -5,7 +5,7 @@ import asyncio
 from tests.contract.support import Worker, bodies, firsts, holding, numbered, quiet, successor
 from tidegate.broker import Source
 
-from .support import on_both, on_classic
+from .support import on_both, on_classic, worker_at
 
 MEGABYTE = 1 << 20
 
@@ -84,9 +84,7 @@ async def test_stuck_messages_do_not_keep_a_slightly_larger_read_ahead_from_fill
 async def test_the_window_of_a_busy_worker_grows_though_the_broker_is_far_away(rig):
     source, proxy = await rig.source(), await rig.proxy()
     await rig.produce(source, numbered(600))
-    broker = rig.broker(proxy.url)
-    await broker.connect(rig.group)
-    worker = await rig.subscribe(broker, source, read_ahead=30)
+    worker = await worker_at(rig, proxy.url, source, read_ahead=30)
     await worker.received(30)
     proxy.delay = 0.1
     for number in range(300):
