@@ -10,7 +10,7 @@ from .script import flood, mixed
 _FLOOD = 3000
 _FLOOD_EVERY = 10
 # The attempts outlast an outage, for a worker that has too few messages to recognize one.
-PLAN = {
+_PLAN = {
     "tenants": True,
     "evicting": True,
     "threaded_every": 2,
@@ -19,13 +19,22 @@ PLAN = {
 }
 
 
+async def prepare(stage, random, source=None, **plan):
+    """Open the stage, with a flood waiting. A running worker could drain it faster than it is sent."""
+    await stage.open(source, **_PLAN, **plan)
+    await _flood(stage, random)
+
+
+async def _flood(stage, random):
+    await stage.send(flood(random, _FLOOD, takes=0.2) + mixed(random, 200))
+
+
 async def storm(stage, random, faults, wave):
     """Send `wave` messages before each fault, and inject it once they flow. Then check, and sum up."""
     began = time.monotonic()
     for number, fault in enumerate(faults):
-        if number % _FLOOD_EVERY == 0:
-            await stage.send(flood(random, _FLOOD, takes=0.2))
-            await stage.send(mixed(random, 200))
+        if number and number % _FLOOD_EVERY == 0:
+            await _flood(stage, random)
         await stage.send(mixed(random, wave, keys=max(500, wave // 2), takes=min(0.05, 50 / wave)))
         await stage.progress(1)
         # Those that are to be parked never finish, and are fewer than 1 in 500.

@@ -8,7 +8,7 @@ import pytest
 from . import faults
 from .cluster import clustered, lose_leader, replicated_source
 from .scenario import scenario
-from .storm import PLAN, storm
+from .storm import prepare, storm
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 SEED = os.environ.get("SOAK_SEED", "1")
@@ -18,7 +18,7 @@ async def million(stage, ordered):
     random = Random(f"{SEED} {stage.rig.kind}")
     series = faults.ON_WORKERS * 13 + (faults.on_broker(stage) * 5)[:9]
     random.shuffle(series)
-    await stage.open(ordered=ordered, proxied=True, **PLAN)
+    await prepare(stage, random, ordered=ordered, proxied=True)
     await faults.declare_lanes(stage)
     await stage.start()
     await stage.start()
@@ -41,8 +41,9 @@ async def test_a_million_unordered_messages_through_a_hundred_faults(stage):
 )
 async def test_a_cluster_of_three_loses_its_leader_three_times(kind):
     async with clustered(kind) as stage:
-        await stage.open(await replicated_source(stage.rig), options={}, **PLAN)
+        random = Random(SEED)
+        await prepare(stage, random, await replicated_source(stage.rig), options={})
         # An AMQP URL names one node, so on RabbitMQ each node gets a worker.
         for node in stage.server.nodes:
             await stage.start(url=node.url)
-        await storm(stage, Random(SEED), [lose_leader] * 3, wave=5000)
+        await storm(stage, random, [lose_leader] * 3, wave=5000)
