@@ -38,22 +38,16 @@ def caller(
     decode = handler.decode
     body_of = _decoding_into(lambda body: body, decode)
 
-    async def body_later(job: Job) -> Any:
-        body = body_of(job)
-        # A lambda or a wrapper may only have made the coroutine that does the decoding.
-        if not isinstance(body, UNFINISHED):
-            return body
-        try:
-            return await body
-        except ValueError as error:
-            # Anything else may be the schema registry's fault, so it is retried like the handler's errors.
-            raise Invalid from error
-
     def call(job: Job) -> Awaitable[Any]:
         return invoke(body_of(job), job)
 
-    async def call_later(job: Job) -> None:
-        await invoke(await body_later(job), job)
+    def call_with_decoder(job: Job) -> Awaitable[Any]:
+        body = body_of(job)
+        # A lambda or a wrapper may only have made the coroutine that does the decoding.
+        return call_later(body, job) if isinstance(body, UNFINISHED) else invoke(body, job)
+
+    async def call_later(decoding: Awaitable[Any], job: Job) -> None:
+        await invoke(await _decoded(decoding), job)
 
     async def call_batch(batch: Job) -> None:
         assert isinstance(batch, Batch)
@@ -61,7 +55,9 @@ def caller(
         invalid: dict[Job, Invalid] = {}
         for job in batch.members:
             try:
-                bodies[job] = await body_later(job) if handler.decoder else body_of(job)
+                body = body_of(job)
+                later = handler.decoder and isinstance(body, UNFINISHED)
+                bodies[job] = await _decoded(body) if later else body
             except Invalid as error:
                 invalid[job] = error
         if not invalid:
@@ -75,7 +71,7 @@ def caller(
             await invoke([bodies[job] for job in members], batch)
 
     if batched or handler.decoder:
-        return call_batch if batched else call_later
+        return call_batch if batched else call_with_decoder
     if middleware or handler.threaded or handler.context_name:
         return call
     return _decoding_into(handler.function, decode)
@@ -126,6 +122,14 @@ def _decoding_into(function: Callable[[Any], Any], decode: Callable[[Message], A
         return function(body)
 
     return call
+
+
+async def _decoded(decoding: Awaitable[Any]) -> Any:
+    try:
+        return await decoding
+    except ValueError as error:
+        # Anything else may be the schema registry's fault, so it is retried like the handler's errors.
+        raise Invalid from error
 
 
 def _invoker(handler: Handler, threads: Threads, *, wrapped: bool) -> _Invoke:
