@@ -1,7 +1,18 @@
 """The types that an annotation stands for."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Final, TypeAliasType, TypeVar, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Final,
+    NewType,
+    TypeAliasType,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
 
 from tidegate.errors import ConfigError
 
@@ -26,6 +37,9 @@ def members(annotation: Any) -> Iterator[Any]:
     elif get_origin(annotation) is Union:
         for member in get_args(annotation):
             yield from members(member)
+    # The body of a NewType is JSON, which a plain `str` or `bytes` would not say.
+    elif isinstance(annotation, NewType) and annotation.__supertype__ not in (str, bytes):
+        yield from members(annotation.__supertype__)
     else:
         yield annotation
 

@@ -123,7 +123,7 @@ def as_time(value: object) -> float:
 
 
 def _as_key(value: object) -> bytes | None:
-    """`as_name`, except that 7.0 is 7: producers differ in how they write a whole number."""
+    """`as_name`, except that 7.0 is 7 and 7.50 is 7.5: producers differ in how they write a number."""
     if type(value) is str:
         return value.encode(errors="surrogatepass")
     if type(value) is int:
@@ -136,6 +136,8 @@ def _as_key(value: object) -> bytes | None:
     # `float` comes first because it makes a huge exponent infinite, which `int` would spell out.
     if isinstance(value, (float, Decimal)) and float(value).is_integer() and value == int(value):
         value = int(value)
+    elif isinstance(value, Decimal):
+        value = value.normalize()
     return as_name(value)
 
 
@@ -153,12 +155,12 @@ def _follow_any(body: Any, paths: Sequence[tuple[str, ...]]) -> Any:
 
 def _follow(value: Any, path: tuple[str, ...]) -> Any:
     for name in path:
-        if type(value) is dict:
-            value = value.get(name)
+        if type(value) is dict and name in value:
+            value = value[name]
         elif not hasattr(value, "__getitem__"):
             value = getattr(value, name, None)
         elif isinstance(value, Mapping):
-            value = value.get(name)
+            value = value.get(int(name) if is_index(name) and name not in value else name)
         elif is_index(name) and isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
             value = value[int(name)] if -len(value) <= int(name) < len(value) else None
         else:

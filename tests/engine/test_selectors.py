@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Annotated, Final, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Final, Literal, NamedTuple, NewType, NotRequired, TypedDict
 
 import pytest
 from pydantic import (
@@ -106,6 +106,14 @@ async def test_a_whole_number_is_one_name_however_it_is_written(app, annotation,
     assert await found(app, annotation, selector, sent, **options) == ["70"] * 5
 
 
+async def test_a_fraction_is_one_name_however_it_is_written(app):
+    def decoder(body):
+        return json.loads(body, parse_float=Decimal)
+
+    sent = [f'{{"rate": {number}}}' for number in ("7.5", "7.50", "75e-1")]
+    assert await found(app, dict, "body:rate", sent, decoder=decoder) == ["7.5"] * 3
+
+
 async def test_other_values_are_named_by_their_text(app):
     values = [-7, 2**70, "7.0", "007", 7.5, True]
     sent = [{"account": value} for value in values]
@@ -132,6 +140,7 @@ async def test_a_float_keeps_its_point_as_a_route_or_when_published(app):
         (model(items=list[Item]), "items.0.id", [{"items": [{"itemId": 7}]}], ["7"]),
         (model(items=tuple[Item, ...] | None), "items.0.itemId", [{"items": [{"itemId": 7}]}], ["7"]),
         (model(items=dict[str, Item]), "items.a.itemId", [{"items": {"a": {"itemId": 7}}}], ["7"]),
+        (model(items=dict[int, Item]), "items.1.id", [{"items": {"1": {"itemId": 7}}}], ["7"]),
         (JsonValue, "of.id", [{"of": {"id": 7}}, [1]], ["7", None]),
         (model(extra=JsonValue), "extra.of.id", [{"extra": {"of": {"id": 7}}}, {"extra": 1}], ["7", None]),
         (model(pair=Pair), "pair.right", [{"pair": {"left": 1, "right": 7}}], ["7"]),
@@ -152,6 +161,8 @@ async def test_a_path_is_followed_through_lists_and_unions(app, annotation, path
         (Envelope[list[Item]], "content.0.itemId", {"content": [{"itemId": 7}]}),
         (Sealed, "item.id", {"item": {"itemId": 7}}),
         (RootModel[Item], "root.id", {"itemId": 7}),
+        (NewType("Sold", Item), "id", {"itemId": 7}),
+        (model(item=NewType("Sold", Item)), "item.itemId", {"item": {"itemId": 7}}),
         (Camel, "account_id", {"accountId": 7}),
         (Camel, "payer", {"accountId": 1, "from": 7}),
         (Transfer, "account_id", {"accountId": 7}),
