@@ -13,13 +13,13 @@ from .errors import BrokerFailed
 Command = Sequence[str | Path]
 
 
-def run(command: Command, *, env: Mapping[str, str] | None = None, timeout: float = 120) -> str:
+def run(
+    command: Command, *, env: Mapping[str, str] | None = None, stdin: str = "", timeout: float = 120
+) -> str:
     """Run a command to its end and return its standard output."""
     name = Path(command[0]).name
     try:
-        done = subprocess.run(
-            command, env=env, timeout=timeout, stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
+        done = subprocess.run(command, env=env, timeout=timeout, input=stdin, capture_output=True, text=True)
     except subprocess.TimeoutExpired:
         raise BrokerFailed(f"{name} did not finish in {timeout:g} s.") from None
     if done.returncode:
@@ -42,7 +42,8 @@ class Daemon:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
+                # Linux may share the processor out by session, and dozens would starve the tests' own.
+                process_group=0,
             )
         # Nothing is ever written to this pipe. It closes when we die, even by SIGKILL.
         self._watchdog = subprocess.Popen(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from . import install
+from .errors import BrokerFailed
 from .native import NativeBroker
 from .ports import HOST, free_port, is_listening
 from .process import Daemon, run
@@ -50,6 +51,27 @@ class NativeRabbitMQ(NativeBroker):
     def ctl(self, *args: str) -> str:
         """Run rabbitmqctl against this node and return what it prints."""
         return run([self._prefix / "bin" / "rabbitmqctl", "--quiet", *args], env=self._environment())
+
+    def evaluate(self, expression: str) -> None:
+        """Run Erlang in this node. That takes milliseconds, where rabbitmqctl takes seconds."""
+        program = self._prefix / "lib" / "erlang" / "bin" / "erl_call"
+        command = [program, "-address", f"{HOST}:{self._dist_port}", "-R", "-c", self._cookie, "-e"]
+        if not (answer := run(command, stdin=f"{expression}.\n")).startswith("{ok,"):
+            raise BrokerFailed(f"{expression} gave {answer}")
+
+    def alarm(self, on: bool) -> None:
+        """Raise or clear a memory alarm."""
+        self.evaluate(
+            f"vm_memory_monitor:set_vm_memory_high_watermark({'{absolute, 1}' if on else 0.6}), "
+            f"{'[_]' if on else '[]'} = rabbit_alarm:get_alarms()"
+        )
+
+    def limit_connections(self, user: str, most: int = -1) -> None:
+        """The default lifts the limit."""
+        limits = f'#{{<<"max-connections">> => {most}}}'
+        self.evaluate(
+            f'ok = rabbit_auth_backend_internal:set_user_limits(<<"{user}">>, {limits}, <<"test">>)'
+        )
 
     def close(self) -> None:
         super().close()

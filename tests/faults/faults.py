@@ -36,9 +36,9 @@ async def frozen(stage, worker):
 
 @contextlib.asynccontextmanager
 async def alarmed(server):
-    await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "absolute", "1")
+    await asyncio.to_thread(server.alarm, True)
     yield
-    await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+    await asyncio.to_thread(server.alarm, False)
 
 
 async def reconnect(rig):

@@ -97,9 +97,7 @@ async def test_thirty_restarts_stay_under_the_delivery_limit(stage, case):
 @scenario("quorum", own_broker={"consumer_timeout": 5000})
 async def test_delays_pauses_and_held_keys_outlast_the_consumer_timeout(stage):
     # The broker looks for timeouts once a minute otherwise.
-    await asyncio.to_thread(
-        stage.server.ctl, "eval", "application:set_env(rabbit, channel_tick_interval, 500)."
-    )
+    await asyncio.to_thread(stage.server.evaluate, "application:set_env(rabbit, channel_tick_interval, 500)")
     await stage.open(options={"consumer_timeout": 5})
     worker = await stage.start()
     held = [Script("held", act="defer", wait=15), Script("held"), Script(act="defer", wait=15)]

@@ -1,5 +1,6 @@
 """Workers with options, and a producer that can send anything."""
 
+import asyncio
 from urllib.parse import urlencode
 
 from tests.contract.support import Worker
@@ -38,3 +39,12 @@ async def send_raw(url, exchange, routing_key, *messages):
 
 def side(rig, source, purpose):
     return f"{source}.{rig.group}.{purpose}"
+
+
+def process(queue):
+    """The name of a quorum queue's Erlang process."""
+    return f"'%2F_{queue}'"
+
+
+async def erlang(server, expression):
+    await asyncio.to_thread(server.evaluate, expression)

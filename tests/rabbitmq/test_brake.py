@@ -84,14 +84,14 @@ async def test_under_an_alarm_a_running_worker_soon_obeys_a_brake_and_later_clea
 
     @contextlib.asynccontextmanager
     async def alarm(worker):
-        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.000001")
+        await asyncio.to_thread(server.alarm, True)
         try:
             # The broker tells only a connection that publishes, as a worker does with each heartbeat.
             beat = asyncio.ensure_future(worker.broker.broadcast("beat", b"", keep=False))
             await worker.until(lambda: worker.broker.blocked, "the alarm")
             yield
         finally:
-            await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+            await asyncio.to_thread(server.alarm, False)
         await beat
 
     await obeys_a_brake_whose_setter_has_gone(own, alarm)

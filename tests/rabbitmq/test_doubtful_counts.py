@@ -15,45 +15,17 @@ from tests.contract.support import (
     successor,
 )
 from tests.contract.test_lanes import keyed
-from tests.rigs import eventually
 from tidegate.broker import Replay, Source
 from tidegate_rabbitmq.link import Depth, Link
 
-from .support import on_quorum, side, worker_at
+from .support import erlang, on_quorum, process, side, worker_at
 from .test_handover import hold_and_die
 
 pytestmark = pytest.mark.rabbitmq
 
-# Does `sys:suspend` or `sys:resume` to the queue that a file names, and deletes the file. That takes a few
-# milliseconds, and `rabbitmqctl` most of a second.
-WATCHER = """
-spawn(fun Watch() ->
-    [begin
-        [Action, Queue] = string:split(filename:basename(Cue), "."),
-        catch apply(sys, list_to_atom(Action), [list_to_atom("%2F_" ++ Queue)]),
-        file:delete(Cue)
-    end || Cue <- filelib:wildcard("{folder}/*")],
-    timer:sleep(5),
-    Watch()
-end).
-"""
-
-
-@pytest.fixture(scope="module")
-def tell(server):
-    """A function that suspends or resumes a quorum queue's process."""
-    (folder := server.folder / "cues").mkdir()
-    server.ctl("eval", WATCHER.format(folder=folder))
-
-    async def tell(action, queue):
-        (cue := folder / f"{action}.{queue}").touch()
-        await eventually(lambda: not cue.exists(), f"the broker to {action} {queue}")
-
-    return tell
-
 
 @pytest.fixture
-def stalls(tell, monkeypatch):
+def stalls(server, monkeypatch):
     """For each queue, during how many of the next requests for its depth it is stalled."""
     left, answers, ask, turn = {}, [], Link.depth, asyncio.Lock()
 
@@ -62,12 +34,12 @@ def stalls(tell, monkeypatch):
             if not left.get(queue):
                 return await ask(link, queue)
             try:
-                await tell("suspend", queue)
+                await erlang(server, f"catch sys:suspend({process(queue)})")
                 answers.append(answer := await ask(link, queue))
                 left[queue] -= 1
                 return answer
             finally:
-                await tell("resume", queue)
+                await erlang(server, f"catch sys:resume({process(queue)})")
 
     monkeypatch.setattr(Link, "depth", depth)
     yield left

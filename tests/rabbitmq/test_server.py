@@ -86,13 +86,13 @@ async def test_a_refused_login_is_explained_without_the_password(server, caplog,
 
 
 async def test_a_limit_that_refuses_the_second_connection_is_not_waited_for(server):
-    await asyncio.to_thread(server.ctl, "set_user_limits", "worker", '{"max-connections": 1}')
+    await asyncio.to_thread(server.limit_connections, "worker", 1)
     try:
         async with asyncio.timeout(10):
             with pytest.raises(BrokerError, match="connection limit"):
                 await RabbitMQ(f"amqp://worker:hunter2@{HOST}:{server.port}/billing").connect("group")
     finally:
-        await asyncio.to_thread(server.ctl, "clear_user_limits", "worker", "all")
+        await asyncio.to_thread(server.limit_connections, "worker")
 
 
 async def test_a_user_who_may_not_declare_needs_only_the_listed_queues(server):
@@ -130,7 +130,7 @@ async def test_under_an_alarm_copies_wait_while_acks_and_new_workers_go_on(serve
     await own.produce(worker.source, numbered(50, b"more"))
     other = await own.source()
     await own.produce(other, [b"waiting"])
-    await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.000001")
+    await asyncio.to_thread(server.alarm, True)
     try:
         delay = asyncio.create_task(worker.assignment.delay(failed, FAILED, 0))
         await worker.until(lambda: Reason.COPY_REFUSED in worker.troubles, "a report")
@@ -141,7 +141,7 @@ async def test_under_an_alarm_copies_wait_while_acks_and_new_workers_go_on(serve
 
         assert not delay.done()
     finally:
-        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+        await asyncio.to_thread(server.alarm, False)
     await delay
     assert (await worker.received(56))[55].history == FAILED
     await worker.until(lambda: not worker.troubles, "the end of the report")
@@ -169,11 +169,11 @@ async def test_a_long_alarm_and_restarts_during_it_use_up_no_delivery_limit(serv
     for worker in workers:
         await worker.owning()
         await worker.stop()
-    await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.000001")
+    await asyncio.to_thread(server.alarm, True)
     try:
         workers = await asyncio.gather(*[outlast(each, await start(each)) for each in sources])
     finally:
-        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+        await asyncio.to_thread(server.alarm, False)
     for worker in workers:
         await worker.until(lambda w=worker: sorted(firsts(w.bodies)) == numbered(5), "every message")
         assert not await own.exists(side(own, worker.source, "brake"))

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import time
 
 import pytest
 
@@ -13,44 +12,21 @@ from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_rabbitmq import channel
 
-from .support import side
+from .support import erlang, process, side
 from .test_handover import either_order
 
 pytestmark = pytest.mark.rabbitmq
 
 
-def process(queue):
-    """The name of a quorum queue's Erlang process."""
-    return f"'%2F_{queue}'"
-
-
-async def erlang(server, expression):
-    return await asyncio.to_thread(server.ctl, "eval", f"{expression}.")
-
-
-async def stalling(server, queue, seconds=1):
-    """Returns a function after which the queue applies nothing for some `seconds`, as when its disk is slow.
-
-    The broker watches for a file, since `rabbitmqctl` can take longer to start than a stop may last.
-    """
-    name, cue = process(queue), server.folder / f"stall-{queue}"
-    stall = f'sys:suspend({name}), file:delete("{cue}"), timer:sleep({seconds * 1000}), sys:resume({name})'
-    watch = f'case filelib:is_file("{cue}") of true -> {stall}; false -> timer:sleep(5), Watch() end'
-    await asyncio.to_thread(server.ctl, "eval", f"spawn(fun Watch() -> {watch} end).")
-
-    def stall_now():
-        cue.touch()
-        while cue.exists():
-            time.sleep(0.005)
-
-    return stall_now
+def stall(server, queue, seconds=1):
+    """The queue applies nothing for some `seconds`, as when its disk is slow."""
+    name = process(queue)
+    server.evaluate(f"sys:suspend({name}), timer:apply_after({seconds * 1000}, sys, resume, [{name}])")
 
 
 async def test_a_quorum_queue_that_did_not_start_is_named_with_the_cause(server, own, caplog):
     source = await own.source()
-    await asyncio.to_thread(
-        server.ctl, "eval", f"ra:stop_server(quorum_queues, {{{process(source)}, node()}})."
-    )
+    await erlang(server, f"ra:stop_server(quorum_queues, {{{process(source)}, node()}})")
     with pytest.raises(BrokerError, match=f"{source}.*noproc"):
         await (await own.connect())._connector.link.sure_depth(source)
 
@@ -107,14 +83,14 @@ async def test_a_mended_queue_is_read_although_its_source_may_open_no_connection
     await own.produce(source, [b"waiting"])
     await erlang(server, f"ra:stop_server(quorum_queues, {{{process(source)}, node()}})")
     # The rig's, the worker's two, and the one for checking.
-    await asyncio.to_thread(server.ctl, "set_user_limits", "guest", '{"max-connections": 4}')
+    await asyncio.to_thread(server.limit_connections, "guest", 4)
     try:
         worker = await Worker.start(own, source)
         await worker.until(lambda: "limit" in worker.troubles.get(Reason.UNREADABLE, ""), "a report")
         await erlang(server, f"ra:restart_server(quorum_queues, {{{process(source)}, node()}})")
         await worker.saw(b"waiting")
     finally:
-        await asyncio.to_thread(server.ctl, "clear_user_limits", "guest", "all")
+        await asyncio.to_thread(server.limit_connections, "guest")
 
 
 async def test_publishing_to_a_stalled_queue_holds_up_no_other(server, own):
@@ -148,14 +124,14 @@ async def test_publishing_to_a_stalled_queue_holds_up_no_other(server, own):
 )
 async def test_a_flood_for_a_stalled_queue_leaves_the_connection_to_others(server, own, through, in_use):
     stalled, other, broker = await own.source(), await own.source(), await own.connect()
-    stall, sent = await stalling(server, stalled, seconds=4), numbered(3000)
+    sent = numbered(3000)
     await broker.publish(other, b"before", None, [])
     if not in_use:
-        stall()
+        stall(server, stalled, seconds=4)
     flood = [asyncio.ensure_future(broker.publish(through + stalled, body, None, [])) for body in sent]
     if in_use:
         await flood[500]
-        stall()
+        stall(server, stalled, seconds=4)
     await quiet()
 
     await asyncio.wait_for(broker.publish(other, b"meanwhile", None, []), 2)
@@ -168,14 +144,14 @@ async def test_a_quorum_queue_that_does_not_answer_is_named_and_then_read_apart(
     worker = await Worker.start(own, await own.source(), read_ahead=0)
     await worker.owning()
     ending = worker.assignment._epoch.ending
-    await asyncio.to_thread(server.ctl, "eval", f"sys:suspend({process(worker.source)}).")
+    await erlang(server, f"sys:suspend({process(worker.source)})")
     try:
         with monkeypatch.context() as patch:
             patch.setattr(channel, "_REQUEST_TIMEOUT", 1)
             worker.subscription.resize(10)
             await worker.until(ending.done, "the end of the epoch")
     finally:
-        await asyncio.to_thread(server.ctl, "eval", f"sys:resume({process(worker.source)}).")
+        await erlang(server, f"sys:resume({process(worker.source)})")
     assert f"a request for {worker.source!r} within 1 s" in str(ending.result().error)
     await worker.until(lambda: len(worker.assignments) > 1, "a second epoch")
     assert worker.assignments[1]._epoch.link is not worker.broker._connector.link
@@ -197,7 +173,6 @@ async def test_a_queue_on_which_the_broker_fails_without_a_word_is_named(server,
 async def test_a_stop_outwaits_a_queue_that_stalls_on_its_last_acks(server, own, ordered):
     source = Source(await own.source(), ordered)
     await own.produce(source.name, numbered(300))
-    stall = await stalling(server, source.name)
     worker = await Worker.start(own, source, read_ahead=200)
     held = await worker.received(200)
     feed = worker.assignment.intake.source
@@ -214,7 +189,7 @@ async def test_a_stop_outwaits_a_queue_that_stalls_on_its_last_acks(server, own,
 
     def stall_and_ack(*tags):
         feed.channel.ack = ack
-        stall()
+        stall(server, source.name)
         ack(*tags)
 
     feed.stop, feed.channel.ack = release_and_stop, stall_and_ack
@@ -235,7 +210,7 @@ async def test_a_stop_outwaits_earlier_acks_that_a_stalled_queue_has_not_applied
     await worker.until(
         lambda: feed.consumer.prefetch > 100 and feed.consumer.full and not feed._change, "a full window"
     )
-    (await stalling(server, source.name))()
+    stall(server, source.name)
     worker.settle(*held[1:])
     await worker.until(lambda: not feed._released, "the acks")
     await worker.stop()
@@ -247,7 +222,7 @@ async def test_a_stop_outwaits_earlier_acks_that_a_stalled_queue_has_not_applied
 
 async def test_a_stop_outwaits_the_acks_of_an_ordered_queue_that_has_run_dry(server, own):
     worker, held = await holding(own, numbered(200), ordered=True)
-    (await stalling(server, worker.source))()
+    stall(server, worker.source)
     worker.settle(*held[1:])
     await worker.stop()
 
