@@ -18,10 +18,11 @@ def broker_of(kind):
     return "kafka" if kind == "kafka" else "rabbitmq"
 
 
-def scenario(*kinds, own_broker=None):
+def scenario(*kinds, own_broker=None, soak=()):
     """Make a test of `async def test(stage, ...)`. Further parameters come from `parametrize`.
 
     With `own_broker`, a dictionary of its settings, the broker is `stage.server` and may be harmed.
+    The kinds in `soak` are played only by `make soak`.
     """
 
     def decorate(function):
@@ -30,7 +31,12 @@ def scenario(*kinds, own_broker=None):
 
         test.__name__, test.__doc__ = function.__name__, function.__doc__
         test.scenario, test.own_broker = function, own_broker
-        marked = [pytest.param(kind, marks=getattr(pytest.mark, broker_of(kind))) for kind in kinds]
+        marked = [
+            pytest.param(
+                kind, marks=[getattr(pytest.mark, broker_of(kind))] + [pytest.mark.soak] * (kind in soak)
+            )
+            for kind in kinds
+        ]
         return pytest.mark.parametrize("kind", marked)(test)
 
     return decorate

@@ -26,7 +26,7 @@ async def prepare(stage, random, source=None, **plan):
 
 
 async def _flood(stage, random):
-    await stage.send(flood(random, _FLOOD, takes=0.2) + mixed(random, 200))
+    await stage.send(flood(random, _FLOOD, takes=0.4) + mixed(random, 200))
 
 
 async def storm(stage, random, faults, wave):

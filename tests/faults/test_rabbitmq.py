@@ -12,7 +12,7 @@ from .script import Script, keyed
 # The scenarios play together, and several start brokers of their own.
 
 
-@scenario("rabbitmq", "quorum", own_broker={})
+@scenario("rabbitmq", "quorum", own_broker={}, soak=["quorum"])
 async def test_a_lost_connection_or_broker_costs_no_capacity_and_ends_no_pause(stage):
     await stage.open(proxied=True, dependency={"max_concurrency": 10, "adaptive": False})
     worker = await stage.start()
@@ -114,7 +114,7 @@ async def test_delays_pauses_and_held_keys_outlast_the_consumer_timeout(stage):
     assert again.time - deferral.time >= 14.99
 
 
-@ordered_or_not
+@cases(True, pytest.param(False, marks=pytest.mark.soak), ids=["ordered", "unordered"])
 @scenario("quorum", own_broker={})
 async def test_under_a_memory_alarm_good_messages_are_acked_and_failed_ones_wait(stage, ordered):
     await stage.open(ordered=ordered, settings={"buffer_messages": 100})

@@ -5,7 +5,7 @@ from .scenario import REAL, ordered_or_not, scenario
 from .storm import prepare, storm
 
 
-@scenario(*REAL, own_broker={})
+@scenario(*REAL, own_broker={}, soak=["rabbitmq"])
 async def test_the_guarantees_hold_through_faults_of_the_broker(stage):
     random = Random(1)
     await prepare(stage, random)

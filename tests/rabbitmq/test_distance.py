@@ -113,13 +113,15 @@ async def test_a_stop_while_excuses_are_being_claimed_stores_them_again(rig):
 
 
 @on_classic
-async def test_an_ordered_feed_stops_though_its_last_acks_are_still_on_their_way(rig):
+async def test_an_ordered_feed_stops_though_its_last_acks_are_still_on_their_way(rig, monkeypatch):
     source, proxy = await rig.source(), await rig.proxy()
     await rig.produce(source, numbered(30))
     worker = await worker_at(rig, proxy.url, Source(source, ordered=True), read_ahead=10)
     held = await worker.received(10)
     feed = worker.assignment.intake.source
-    proxy.delay = 0.1
+    # A stop waits twice this: time for a busy broker to fill the window, but less than a round trip.
+    monkeypatch.setattr("tidegate_rabbitmq.consumer.FILL_TIME", 0.3)
+    proxy.delay = 0.5
     worker.settle(*held)
     await eventually(lambda: not feed.consumer.full)
     await feed.stop()
