@@ -1,5 +1,7 @@
 """`tidegate run`: each way to start it wrongly gives one clear line."""
 
+import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.brokers import free_port
+from tests.rigs import on
 
 APP = """
 from tidegate import App
@@ -124,3 +127,35 @@ def test_a_stuck_call_does_not_keep_the_process_alive(tmp_path, call, closing, c
             process.kill()
         assert process.stdout.read() == "at exit\n"
     assert logged in (tmp_path / "log").read_text()
+
+
+STUCK_REPLAY = """
+import asyncio, os, signal, time
+import tidegate.cli.exiting
+from tidegate import App
+
+tidegate.cli.exiting._LINGER = 0.1
+app = App(grace=0.1)
+
+def hang():
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(600)
+
+@app.handler({source!r})
+async def handle(body: bytes):
+    await asyncio.to_thread(hang)
+"""
+
+
+@on("rabbitmq")
+async def test_a_stuck_call_does_not_keep_a_replay_alive(tmp_path, rig):
+    source, backlog = await rig.source(), await rig.source()
+    await rig.produce(backlog, [b""])
+    (tmp_path / "worker.py").write_text(STUCK_REPLAY.format(source=source))
+    env = os.environ | {"TIDEGATE_BROKER": rig.url, "TIDEGATE_GROUP": rig.group}
+    command = [sys.executable, "-m", "tidegate", "replay", "worker", source, "--queue", backlog, "--json"]
+    result = await asyncio.to_thread(
+        subprocess.run, command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=30
+    )
+    assert (result.returncode, json.loads(result.stdout)["remaining"]) == (130, 1)
+    assert "has not ended" in result.stderr and "failed" not in result.stderr

@@ -10,7 +10,7 @@ from tidegate.cli import parked_views as views
 from tidegate.cli.filters import Chosen, with_filters
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, console, counted, say, table
-from tidegate.cli.progress import INTERRUPTED, progress_bar, run_interruptibly
+from tidegate.cli.progress import INTERRUPTED, interruptibly, progress_bar
 from tidegate.cli.target import EachOptionOnce, SourceName, open_app
 from tidegate.errors import TidegateError
 lazy from tidegate.app import App
@@ -162,7 +162,7 @@ def _act(
             finished = False
             with progress_bar(done.capitalize()) as show_progress:
                 show_progress(0, total, "")
-                finished = run_interruptibly(start(note)) is not None
+                finished = run_async(interruptibly(start(note))) is not None
     finally:
         if json:
             print(as_json({"matched": total, done: count, "finished": finished}))

@@ -11,7 +11,6 @@ lazy from rich.live import Live
 lazy from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 lazy from rich.text import Text
 
-from tidegate.cli.loading import run_async
 from tidegate.cli.output import console, say
 from tidegate.text import inert
 lazy from tidegate.runtime.shutdown import on_first_signal
@@ -53,13 +52,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int, str], None]]:
         yield show
 
 
-def run_interruptibly[T](work: Coroutine[Any, Any, T]) -> T | None:
+async def interruptibly[T](work: Coroutine[Any, Any, T]) -> T | None:
     """Ctrl-C and SIGTERM cancel it and wait for its clean-up, and it returns `None`. A second one kills."""
-
-    async def main() -> T | None:
-        task = asyncio.ensure_future(work)
-        with on_first_signal(task.cancel):
-            await asyncio.wait([task])
-        return None if task.cancelled() else task.result()
-
-    return run_async(main())
+    task = asyncio.ensure_future(work)
+    with on_first_signal(task.cancel):
+        await asyncio.wait([task])
+    return None if task.cancelled() else task.result()

@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
+from tidegate.cli.exiting import run_to_exit
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, counted, say
-from tidegate.cli.progress import INTERRUPTED, progress_bar, run_interruptibly
+from tidegate.cli.progress import INTERRUPTED, interruptibly, progress_bar
 from tidegate.cli.target import SourceName, open_app
-from tidegate.text import span_text
+from tidegate.text import inert, span_text
 lazy from tidegate.operations import naming
 lazy from tidegate.operations.replay import ReplayReport
 lazy from tidegate.operations.replay_plan import ReplayPlan
@@ -73,22 +74,24 @@ def replay(
     again = [app_name, source, "--name", plan.range.name, *(["--config", str(config)] if config else [])]
     say(f"If it stops, resume it with: tidegate replay {shlex.join(again)}", aside=True)
 
-    latest: ReplayReport | None = None
+    async def play() -> None:
+        latest: ReplayReport | None = None
+        with progress_bar("Replayed") as show:
 
-    def note(report: ReplayReport) -> None:
-        nonlocal latest
-        latest = report
-        show(report.total - report.remaining, report.total, report.waiting)
+            def note(report: ReplayReport) -> None:
+                nonlocal latest
+                latest = report
+                show(report.total - report.remaining, report.total, report.waiting)
 
-    with progress_bar("Replayed") as show, redirect_stdout(sys.stderr if json else sys.stdout):
-        finished = run_interruptibly(app.replay(plan, rate=rate, metrics=metrics, on_progress=note))
-    if latest is not None:
-        if json:
-            print(as_json(latest))
-        else:
-            say(_summary(latest))
-    if finished is None:
-        raise typer.Exit(INTERRUPTED)
+            finished = await interruptibly(app.replay(plan, rate=rate, metrics=metrics, on_progress=note))
+        if latest is not None:
+            print(as_json(latest) if json else inert(_summary(latest)), file=out, flush=True)
+        if finished is None:
+            raise typer.Exit(INTERRUPTED)
+
+    out = sys.stdout
+    with redirect_stdout(sys.stderr if json else out):
+        run_to_exit(play())
 
 
 def _described(plan: ReplayPlan) -> str:

@@ -10,7 +10,7 @@ lazy from rich.text import Text
 
 from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, as_json, console
-from tidegate.cli.progress import run_interruptibly
+from tidegate.cli.progress import interruptibly
 from tidegate.cli.target import open_app
 from tidegate.errors import BrokerError
 from tidegate.text import inert
@@ -34,7 +34,7 @@ def top(
     if once or json or not sys.stdout.isatty():
         run_async(_print(app, json))
     else:
-        run_interruptibly(_watch(app))
+        run_async(interruptibly(_watch(app)))
 
 
 async def _print(app: App, json: bool) -> None:
