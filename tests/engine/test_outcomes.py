@@ -21,7 +21,7 @@ from tenacity import (
 from tidegate import App, ConfigError, Context, Defer, Overloaded, Park, Retry
 from tidegate.testing import Harness
 
-from .tools import Order, bodies, now, reasons, until
+from .tools import Order, bodies, now, reasons, run_virtually, until
 
 keyed_or_not = pytest.mark.parametrize("key", ["k", None])
 
@@ -370,3 +370,28 @@ async def test_generator_exit_is_an_error_like_any_other(app, wrapped):
         harness.put("in", b"", key="k")
         await until(lambda: harness.handled, 5)
     assert reasons(harness.deferred) == ["error"]
+
+
+def test_a_loop_that_ends_around_a_running_app_costs_no_attempt(app):
+    calls, stuck = [], [True]
+
+    @app.handler("in", retry=Retry(retry=retry_if_exception_type(OSError)))
+    async def handle(body: bytes, ctx: Context):
+        calls.append((body, ctx.attempt))
+        await asyncio.sleep(60 if stuck else 0)
+
+    async def leave_it_running():
+        for body in b"1", b"2":
+            await app.publish("in", body, key="k")
+        running = asyncio.create_task(app.run())
+        await until(lambda: calls, 5)
+        return running
+
+    async def restart():
+        async with app.running():
+            await asyncio.sleep(5)
+
+    assert run_virtually(leave_it_running()).cancelled()
+    stuck.clear()
+    run_virtually(restart())
+    assert calls == [(b"1", 1), (b"1", 1), (b"2", 1)]

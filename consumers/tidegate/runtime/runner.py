@@ -177,7 +177,7 @@ class Runner:
     def _failed(self, job: Job, error: BaseException, now: float) -> None:
         route = job.route
         error = verdict(error)
-        given_back = self.given_back
+        given_back = self.given_back or self._pool.torn_down
         if self.timed_out and not isinstance(error, (Park, Defer, Overloaded)):
             error = TimeoutError("the handler timed out").with_traceback(error.__traceback__)
         if not (given_back or self._blamed or isinstance(error, (Park, Defer, Refused, Invalid))):

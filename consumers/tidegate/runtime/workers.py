@@ -55,6 +55,12 @@ class Workers:
         self._burst = 1
         self._watch_every = TICK
         self._watch: asyncio.TimerHandle | None = None
+        self._canary: asyncio.Task[object] | None = None
+
+    @property
+    def torn_down(self) -> bool:
+        """Whether every task has been cancelled at once, as when `asyncio.run` ends around a running app."""
+        return self._canary is not None and self._canary.cancelling() > 0
 
     def add(self, route: Route, settlement: Settlement) -> None:
         self.settlements[route] = settlement
@@ -112,6 +118,8 @@ class Workers:
         self.closed = True
         if self._watch is not None:
             self._watch.cancel()
+        if self._canary is not None:
+            self._canary.cancel()
         for runner in list(self._all):
             runner.close()
         if tasks := [runner.task for runner in self._all if runner.task is not None]:
@@ -142,6 +150,8 @@ class Workers:
         self.wake()
 
     def _hire(self) -> None:
+        if self._canary is None:
+            self._canary = self.loop.create_task(asyncio.Event().wait(), name="tidegate-canary")
         worker = Worker(self, self.context.copy())
         self._all[worker] = None
         worker.task.add_done_callback(partial(self._retire, worker))
