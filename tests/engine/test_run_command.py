@@ -81,7 +81,7 @@ def test_a_wrong_password_gives_one_line(tmp_path, rabbitmq_url):
 
 
 STUCK = """
-import asyncio, atexit, contextlib, logging.handlers, time
+import asyncio, atexit, contextlib, logging.handlers, threading, time
 from tidegate import App
 
 app = App("memory://", group="g", grace=0.1)
@@ -112,8 +112,10 @@ async def handle(body: bytes):
         ("asyncio.to_thread(time.sleep, 600)", "", 0, "has not ended"),
         ("deaf()", "", 0, "has not ended"),
         ("asyncio.to_thread(time.sleep, 600)", "raise OSError", 1, "OSError at worker.py"),
+        # No stack of this size can be had, so starting a thread fails as it does at a limit.
+        ("asyncio.to_thread(time.sleep, 600)", "threading.stack_size(1 << 60)", 0, "has not ended"),
     ],
-    ids=["thread", "task", "failed"],
+    ids=["thread", "task", "failed", "no thread left"],
 )
 def test_a_stuck_call_does_not_keep_the_process_alive(tmp_path, call, closing, code, logged):
     (tmp_path / "worker.py").write_text(STUCK.format(call=call, closing=closing))

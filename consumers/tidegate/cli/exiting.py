@@ -26,9 +26,13 @@ def run_to_exit(work: Coroutine[Any, Any, None]) -> None:
             await work
         finally:
             # Closing the loop waits for every task, and for every call in `asyncio.to_thread`.
-            overdue = threading.Timer(_LINGER, _exit_now, [sys.exception()])
+            failure = sys.exception()
+            overdue = threading.Timer(_LINGER, _exit_now, [failure])
             closed.callback(overdue.cancel)
-            overdue.start()
+            try:
+                overdue.start()
+            except RuntimeError:  # Stuck calls may have taken the last thread that the process can have.
+                _exit_now(failure)
 
     with ExitStack() as closed:
         run_async(main())
