@@ -161,3 +161,36 @@ async def test_a_stuck_call_does_not_keep_a_replay_alive(tmp_path, rig):
     )
     assert (result.returncode, json.loads(result.stdout)["remaining"]) == (130, 1)
     assert "has not ended" in result.stderr and "failed" not in result.stderr
+
+
+BRIEF = """
+import asyncio
+from tidegate import App
+
+app = App("memory://", group="g")
+
+@app.lifespan
+async def feed():
+    await app.publish("in", b"")
+    yield
+
+@app.handler("in")
+async def handle(body: bytes):
+    try:
+        await work()
+    finally:
+        app.stop()
+
+async def work(): ...
+"""
+
+
+def run_briefly(folder, code="", redirections=""):
+    """A worker that stops after one message. `code` may replace its `work`."""
+    (folder / "worker.py").write_text(BRIEF + code)
+    command = ["sh", "-c", f'exec "$0" -m tidegate run worker {redirections}', sys.executable]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=30, check=True)
+
+
+def test_a_worker_whose_standard_streams_are_closed_exits_cleanly(tmp_path):
+    run_briefly(tmp_path, redirections="<&- >&- 2>&-")

@@ -1,6 +1,7 @@
 """The `tidegate` command. Each command imports what it needs when it runs, so that help comes at once."""
 
 import io
+import os
 import sys
 
 import typer
@@ -43,6 +44,10 @@ cli.add_typer(parked, name="parked")
 
 
 def main() -> None:
+    # A closed stream's descriptor would go to the event loop or a socket. In this order, each gets its own.
+    for name in "stdin", "stdout", "stderr":
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+", errors="backslashreplace"))  # noqa: SIM115
     # A message's text must not stop a listing on a terminal that is not UTF-8.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
