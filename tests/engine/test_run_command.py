@@ -194,3 +194,25 @@ def run_briefly(folder, code="", redirections=""):
 
 def test_a_worker_whose_standard_streams_are_closed_exits_cleanly(tmp_path):
     run_briefly(tmp_path, redirections="<&- >&- 2>&-")
+
+
+OWN_LOGGING = """
+import logging.config
+from tidegate import Park
+
+logging.getLogger("tidegate").setLevel("WARNING")
+logging.config.dictConfig({
+    "version": 1,
+    "handlers": {"out": {"class": "logging.StreamHandler", "stream": "ext://sys.stdout"}},
+    "root": {"handlers": ["out"]},
+})
+
+async def work():
+    raise Park
+"""
+
+
+def test_a_worker_logs_through_the_apps_own_configuration(tmp_path):
+    result = run_briefly(tmp_path, OWN_LOGGING)
+    (line,) = result.stdout.splitlines()
+    assert "parked 1" in line and not result.stderr

@@ -41,6 +41,10 @@ def load_app(name: str, config: Path | None = None, **overrides: Any) -> App:
         module = _import_file(module_name, Path(location).resolve().parent)
     else:
         module = _import(module_name, Path.cwd())
+    # A `dictConfig` in the app's module disables the loggers that exist by then, which ours do.
+    log = logging.getLogger("tidegate")
+    for each in log, *log.getChildren():
+        each.disabled = False
     app = getattr(module, attribute or "app", None)
     if not isinstance(app, App):
         found = [f"{module_name}:{key}" for key, value in vars(module).items() if isinstance(value, App)]
@@ -81,9 +85,10 @@ def run_async[T](main: Coroutine[Any, Any, T]) -> T:
         return runner.run(main)
 
 
-def log_to_stderr(level: str = "info") -> None:
-    """Does nothing to the handlers of an app that has set up logging itself."""
-    if level.upper() not in logging.getLevelNamesMapping():
+def log_to_stderr(level: str | None = None) -> None:
+    """An app that has set up logging itself keeps its handlers, and its level unless one is given."""
+    if level is not None and level.upper() not in logging.getLevelNamesMapping():
         raise ConfigError("--log-level is one of debug, info, warning, error")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("tidegate").setLevel(level.upper())
+    log = logging.getLogger("tidegate")
+    log.setLevel(level.upper() if level else log.level or logging.INFO)

@@ -14,7 +14,9 @@ def run(
         str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz here.")
     ] = None,
     config: ConfigFile = None,
-    log_level: Annotated[str, typer.Option(help="debug, info, warning or error.")] = "info",
+    log_level: Annotated[
+        str | None, typer.Option(help="debug, info (the default), warning or error.")
+    ] = None,
 ) -> None:
     """Consume until SIGTERM or Ctrl-C, and then drain."""
     app = load_app(name, config, metrics=metrics)
