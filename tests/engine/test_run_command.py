@@ -216,3 +216,26 @@ def test_a_worker_logs_through_the_apps_own_configuration(tmp_path):
     result = run_briefly(tmp_path, OWN_LOGGING)
     (line,) = result.stdout.splitlines()
     assert "parked 1" in line and not result.stderr
+
+
+FORKING = """
+import multiprocessing, time
+
+def child(ready):
+    ready.set()
+    time.sleep(20)
+
+async def work():
+    context = multiprocessing.get_context("fork")
+    ready = context.Event()
+    process = context.Process(target=child, args=[ready])
+    process.start()
+    ready.wait()
+    process.terminate()
+    process.join()
+    print(process.exitcode)
+"""
+
+
+def test_a_handlers_forked_child_can_be_terminated(tmp_path):
+    assert run_briefly(tmp_path, FORKING).stdout == "-15\n"

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -16,6 +18,18 @@ from contextlib import (
 log = logging.getLogger("tidegate")
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
+_caught: set[signal.Signals] = set()
+
+
+def _let_child_be_terminated() -> None:
+    """A forked child inherits the loop's handler but not the loop, so it would ignore SIGTERM."""
+    if signal.SIGTERM in _caught:
+        _caught.clear()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_let_child_be_terminated)
 
 
 @contextmanager
@@ -35,6 +49,8 @@ def on_first_signal(act: Callable[[], object]) -> Iterator[None]:
             with suppress(NotImplementedError, RuntimeError, ValueError):
                 before = signal.getsignal(number)
                 loop.add_signal_handler(number, on_signal)
+                _caught.add(number)
+                stack.callback(_caught.discard, number)
                 stack.callback(signal.signal, number, before)
                 stack.callback(loop.remove_signal_handler, number)
         yield
