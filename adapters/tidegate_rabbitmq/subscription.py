@@ -57,6 +57,7 @@ class RabbitSubscription:
         """Known while the side queues are known to be there."""
         self._task: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._stopping = False
 
     async def start(self) -> None:
         link = self._connector.link
@@ -89,6 +90,7 @@ class RabbitSubscription:
         return 1 if self._source.replay else 0
 
     async def close(self) -> None:
+        self._stopping = True
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
@@ -210,6 +212,11 @@ class RabbitSubscription:
                 if shared and epoch.link.lost.done():
                     self._report(Reason.DISCONNECTED, epoch.link.lost.result())
                 await self._sink.revoke(ending.within)
+        except asyncio.CancelledError:
+            if not self._stopping:
+                # The loop is ending, perhaps by a handler's doing, so what is held is left as by a crash.
+                assignment = None
+            raise
         finally:
             longer = min(self._fault_pause * 2, _LONGEST_FAULT_PAUSE)
             afresh = sound or (shared and epoch.link.lost.done())

@@ -218,3 +218,13 @@ async def test_hand_overs_of_a_stuck_source_do_not_take_more_and_more(rig):
         left.append(await rig.unsettled(source.name))
         await worker.stop()
     assert left[0] - left[-1] < len(left), "each takes one more at most, for its anchor"
+
+
+@on_classic
+async def test_a_loop_that_ends_around_a_worker_counts_as_a_death(rig):
+    """Or a message whose handler ends the loop would never be parked."""
+    worker, _ = await holding(rig, numbered(1))
+    worker.subscription._task.cancel()
+    await asyncio.wait([worker.subscription._task])
+    (again,) = await (await successor(worker)).received(1)
+    assert again.history == SUSPECTED

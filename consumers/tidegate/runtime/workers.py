@@ -151,7 +151,9 @@ class Workers:
 
     def _hire(self) -> None:
         if self._canary is None:
-            self._canary = self.loop.create_task(asyncio.Event().wait(), name="tidegate-canary")
+            self._canary = self.loop.create_task(
+                asyncio.Event().wait(), name="tidegate-canary", eager_start=False
+            )
         worker = Worker(self, self.context.copy())
         self._all[worker] = None
         worker.task.add_done_callback(partial(self._retire, worker))
