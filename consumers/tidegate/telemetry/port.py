@@ -4,6 +4,7 @@ import logging
 import socket
 import sys
 import threading
+from contextlib import suppress
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
 from typing import Any, Self
@@ -18,8 +19,8 @@ from tidegate.telemetry.metrics import Collector
 log = logging.getLogger("tidegate")
 
 _PROBES = {"/healthz": why_not_alive, "/readyz": why_not_ready}
-# Closing the port waits this long at most.
-_POLL = 0.1
+# Closing the port waits this long at most, where shutting its socket does not end the poll.
+_POLL = 1.0
 # Each connection has a thread. Scrapers and probes need a handful.
 MOST_CONNECTIONS = 64
 
@@ -53,6 +54,8 @@ class Port(ThreadingTCPServer):
         return self
 
     def __exit__(self, *error: object) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RD)
         self.shutdown()
         self.server_close()
 
