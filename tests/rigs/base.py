@@ -70,9 +70,9 @@ class Rig(ABC):
         self._brokers.append(open_broker(url or self.url))
         return self._brokers[-1]
 
-    async def proxy(self):
+    async def proxy(self, rate=0):
         """A proxy in front of a real broker, for `rig.broker(proxy.url)`."""
-        return await self._stack.enter_async_context(Proxy(self.url))
+        return await self._stack.enter_async_context(Proxy(self.url, rate))
 
     async def connect(self, group=None, *, crashable=False):
         """A new, connected adapter."""
