@@ -3,12 +3,16 @@
 import asyncio
 import logging
 import os
+import socket
 import ssl
+import struct
+import sys
 from collections import defaultdict
 from typing import Any
 
 from aiokafka import errors
 from aiokafka.conn import create_conn
+from aiokafka.protocol.produce import ProduceRequest
 
 from tidegate_kafka.options import Address, Options
 from tidegate_kafka.protocol import NETWORK, TIMED_OUT, KafkaError
@@ -22,6 +26,9 @@ _UNSUPPORTED_VERSION = 35
 _AUTHENTICATION_FAILED = 58
 # A frozen broker's kernel still takes a connection, in one round trip.
 _KNOCK_TIMEOUT = 0.5
+_LOOKS_PER_TIMEOUT = 10
+# `tcpi_bytes_acked` and `tcpi_bytes_received` of Linux's `tcp_info`.
+_TCP_BYTES = struct.Struct("=120xQQ")
 
 
 class UnansweredError(KafkaError):
@@ -52,11 +59,11 @@ class Connections:
         key, timeout = (address, channel), timeout or self._timeout
         where = _where(address)
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(timeout) as limit:
                 connection = self._open.get(key)
                 if connection is None or not connection.connected():
                     connection = await self._connect(key)
-                return await connection.send(request)
+                return await _exchange(connection, request, limit, timeout)
         except TimeoutError:
             if stuck := self._open.pop(key, None):
                 stuck.close()
@@ -115,6 +122,41 @@ class Connections:
         if type(error) is OSError:
             return "no address of that host takes connections"
         return f"the connection was closed (security_protocol is {self._arguments['security_protocol']})"
+
+
+async def _exchange(connection: Any, request: Any, limit: asyncio.Timeout, timeout: float) -> Any:
+    """The timeout starts again while bytes move, or a narrow link would repeat one request for ever."""
+    loop, step = asyncio.get_running_loop(), timeout / _LOOKS_PER_TIMEOUT
+    timer: asyncio.TimerHandle
+
+    def look(before: int | None) -> None:
+        nonlocal timer
+        # A frozen broker's kernel takes each new request. Only a write is sure to have none behind it.
+        moved = _bytes_moved(connection, sent_too=isinstance(request, ProduceRequest))
+        if before is not None and moved > before and not limit.expired():
+            limit.reschedule(loop.time() + timeout)
+        timer = loop.call_later(step, look, moved)
+
+    timer = loop.call_later(step, look, None)
+    try:
+        return await connection.send(request)
+    finally:
+        timer.cancel()
+
+
+def _bytes_moved(connection: Any, *, sent_too: bool) -> int:
+    """By the kernel's count, which no buffer or TLS hides. 0 where there is none."""
+    if sys.platform != "linux":
+        return 0
+    try:
+        info = connection._writer.get_extra_info("socket").getsockopt(
+            socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_BYTES.size
+        )
+        sent, received = _TCP_BYTES.unpack(info)
+    # A transport that has only just closed has no socket.
+    except AttributeError, OSError, struct.error:
+        return 0
+    return int(received + (sent if sent_too else 0))
 
 
 def _where(address: Address) -> str:

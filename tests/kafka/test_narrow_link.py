@@ -1,0 +1,35 @@
+"""A link on which one request takes longer than its timeout."""
+
+import contextlib
+import os
+
+from tests.rigs import eventually
+from tidegate.errors import BrokerError
+
+# Three seconds' worth.
+RATE, SIZE = 300_000, 900_000
+
+
+async def test_a_fetch_that_outlasts_its_timeout_goes_on_while_bytes_arrive(rig):
+    source, proxy, body = await rig.source(), await rig.proxy(RATE), os.urandom(SIZE)
+    await rig.produce(source, [body])
+    broker = rig.broker(proxy.url)
+    await broker.connect(rig.group)
+    sink = await rig.subscribe(broker, source, read_ahead=0)
+    broker._link.cluster.options.request_timeout = 1
+    sink.subscription.resize(1)
+    assert [each.body for each in await sink.received(1)] == [body]
+
+
+async def test_a_write_that_outlasts_its_timeout_goes_on_while_bytes_leave(rig):
+    async def published():
+        # A busy machine may really stall for a second.
+        with contextlib.suppress(BrokerError):
+            await broker.publish(target, os.urandom(SIZE), None, [])
+            return True
+
+    target, proxy = await rig.source(), await rig.proxy(RATE)
+    broker = rig.broker(proxy.url)
+    await broker.connect(rig.group)
+    broker._link.cluster._connections._timeout = 1
+    await eventually(published)
