@@ -89,7 +89,7 @@ class Channel:
         if queue := options.get("queue"):
             self.wire.asked.append(queue)
         try:
-            async with asyncio.timeout(_REQUEST_TIMEOUT):
+            async with self.wire.timeout(_REQUEST_TIMEOUT):
                 await self.opened()
                 self._replies.add(reply)
                 method(*arguments, callback=answer, **options)

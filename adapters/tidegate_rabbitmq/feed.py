@@ -120,10 +120,11 @@ class Feed:
         self._mode = "pulling"
         if not self.consumer.prefetch:
             await self._consume(count)
+        wire = self.channel.wire
         # Only another consumer can keep the window from filling.
         while not self.consumer.full:
             arrivals = self.arrivals
-            if not await self.consumer.fill(5) and arrivals == self.arrivals:
+            if not await self.consumer.fill(5) and arrivals == self.arrivals and not wire.mid_message:
                 break
         await self.consumer.cancel()
         self._mode = "idle"

@@ -59,5 +59,5 @@ class Lock:
     async def _receive(self) -> None:
         self._token = None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with self.channel.wire.timeout(_PATIENCE):
                 self._token = await self._tokens.get()

@@ -131,7 +131,8 @@ class RabbitParking:
         with contextlib.suppress(TimeoutError):
             while taken < count:
                 arrived.clear()
-                await asyncio.wait_for(arrived.wait(), _SILENCE)
+                async with channel.wire.timeout(_SILENCE):
+                    await arrived.wait()
         self._check()
         channel.receive(ignore)
         return taken

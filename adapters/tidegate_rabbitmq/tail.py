@@ -68,7 +68,8 @@ class Tail:
                 if not done and before == self.bytes_read:
                     if self._link.blocked:
                         return
-                    if (silences := silences + 1) > _MAX_SILENCES:
+                    silences += not self.channel.wire.mid_message
+                    if silences > _MAX_SILENCES:
                         raise BrokerError(f"The RabbitMQ stream {self._stream!r} does not deliver")
         finally:
             del self._markers[marker]

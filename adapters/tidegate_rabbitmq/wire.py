@@ -6,8 +6,10 @@ are taken out of the stream before pika sees them, and their properties stay enc
 module that touches pika's private names.
 """
 
+import asyncio
+import contextlib
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from pika import spec
@@ -32,6 +34,7 @@ _DELIVER, _RETURN, _PUBLISH, _GET_OK = (
 _METHOD, _HEADER, _BODY = spec.FRAME_METHOD, spec.FRAME_HEADER, spec.FRAME_BODY
 _END = bytes([spec.FRAME_END])
 _OVERHEAD = spec.FRAME_HEADER_SIZE + spec.FRAME_END_SIZE
+_LOOKS_PER_TIMEOUT = 20
 
 
 class _Services(_AsyncioIOServicesAdapter):
@@ -63,6 +66,32 @@ class Wire(AsyncioConnection):
     @property
     def max_properties(self) -> int:
         return self.params.frame_max - _OVERHEAD - _CONTENT.size
+
+    @property
+    def mid_message(self) -> bool:
+        """Whether part of one has arrived. On a narrow link with a backlog, that is nearly always so."""
+        return bool(self.is_open and (self._unread or self._partial))
+
+    @contextlib.asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+        """Its clock stops `mid_message`, since what is awaited may be behind a whole prefetch of them."""
+        loop, step = asyncio.get_running_loop(), seconds / _LOOKS_PER_TIMEOUT
+        deadline = loop.time() + seconds
+        timer: asyncio.TimerHandle
+
+        def look(since: float) -> None:
+            nonlocal timer, deadline
+            now = loop.time()
+            if self.mid_message and not limit.expired():
+                limit.reschedule(deadline := deadline + now - since)
+            timer = loop.call_later(step, look, now)
+
+        async with asyncio.timeout_at(deadline) as limit:
+            timer = loop.call_later(step, look, loop.time())
+            try:
+                yield
+            finally:
+                timer.cancel()
 
     def publish(self, number: int, route: bytes, messages: Iterable[tuple[bytes, bytes]]) -> None:
         """Send encoded properties and bodies, as mandatory."""

@@ -1,0 +1,45 @@
+"""A link on which what is awaited comes after messages that take longer than its timeout."""
+
+import asyncio
+
+from tests.contract.support import REJECTED, bodies, holding, parked
+from tests.rigs import eventually
+from tidegate_rabbitmq import channel, lock, parking
+
+from .support import on_classic, worker_at
+
+RATE = 300_000
+BODY = bytes(3 * RATE)
+
+
+@on_classic
+async def test_a_reply_and_the_lock_are_waited_for_behind_a_message(rig, monkeypatch):
+    source, proxy = await rig.source(), await rig.proxy(RATE)
+    worker = await worker_at(rig, proxy.url, source)
+    await worker.owning()
+    link = worker.broker._connector.link
+    held = lock.Lock(link, await rig.source())
+    assert await held.acquire()
+    before = held.channel.wire.bytes_received
+    await rig.produce(source, [BODY])
+    await eventually(lambda: held.channel.wire.bytes_received > before + 10_000)
+    with monkeypatch.context() as patch:
+        patch.setattr(channel, "_REQUEST_TIMEOUT", 1.5)
+        patch.setattr(lock, "_PATIENCE", 1)
+        keeping = asyncio.create_task(held.keep())
+        try:
+            await held.channel.call(held.channel.pika.basic_qos)
+            assert not keeping.done()
+        finally:
+            keeping.cancel()
+    assert bodies(await worker.received(1)) == [BODY]
+
+
+@on_classic
+async def test_a_parked_message_that_is_still_arriving_is_waited_for(rig, monkeypatch):
+    monkeypatch.setattr(parking, "_SILENCE", 2)
+    worker, (message,) = await holding(rig, [BODY])
+    await worker.assignment.park(message, REJECTED)
+    operator = rig.broker((await rig.proxy(RATE)).url)
+    await operator.connect(rig.group)
+    assert [each.message.body for each in await parked(operator, worker.source)] == [BODY]
