@@ -1,6 +1,8 @@
 """Fetching records, and decoding them a batch at a time."""
 
+import asyncio
 import struct
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +22,8 @@ Headers = Sequence[Header]
 # Enough to make a round trip's cost (0.2 ms) small beside that of its records. One batch may exceed it.
 RESPONSE_BYTES = 1 << 20
 NO_SESSION = 0, -1
+# A broker forgets what a client has read after 11 s by default. This allows for a few such turns.
+_QUOTA_PATIENCE = 40
 
 # A batch starts with its first offset, the length of the rest, the format's version, a checksum, and its
 # last offset as a difference. The formats from before Kafka 0.11 have the last offset in place of the first.
@@ -148,12 +152,17 @@ async def read(
     channel: Channel = "read",
 ) -> Chunk:
     """One fetch, outside any group. If `offset` is gone, the chunk starts where the log does now."""
+    deadline = time.monotonic() + _QUOTA_PATIENCE
 
     async def attempt() -> Chunk:
         nonlocal offset
         request = fetch_request(cluster, [(partition, (offset, size))], wait)
         timeout = wait + cluster.options.request_timeout
-        reply = await cluster.send(cluster.leader(partition), channel, request, timeout)
+        while True:
+            reply = await cluster.send(cluster.leader(partition), channel, request, timeout)
+            if reply.topics or not reply.throttle_time_ms or time.monotonic() > deadline:
+                break
+            await asyncio.sleep(min(reply.throttle_time_ms / 1000, _QUOTA_PATIENCE))
         check(reply.error_code, f"Cannot read {partition}")
         for _, (answer,) in reply.topics:
             if answer[1] == protocol.OUT_OF_RANGE:
@@ -163,7 +172,8 @@ async def read(
                     return await attempt()
             check(answer[1], f"Cannot read {partition}")
             return to_chunk(cluster, offset, answer)
-        raise protocol.KafkaError(protocol.TIMED_OUT, f"Cannot read {partition}", "throttled by a quota")
+        cause = f"throttled by a quota. Raise it, or use another client_id than {cluster.options.client_id!r}"
+        raise protocol.KafkaError(protocol.TIMED_OUT, f"Cannot read {partition}", cause)
 
     return await cluster.persist(attempt, [partition.topic])
 

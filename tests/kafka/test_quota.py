@@ -1,0 +1,51 @@
+"""A client quota. A broker measures it over 11 s, so this is slow."""
+
+import asyncio
+import os
+import struct
+
+import pytest
+
+from tests.brokers import NativeKafka
+from tests.brokers.ports import HOST
+from tests.contract.support import REJECTED, holding, parked
+from tests.rigs import open_rig
+
+pytestmark = [pytest.mark.kafka, pytest.mark.soak]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with NativeKafka() as broker:
+        yield broker
+
+
+@pytest.fixture
+async def rig(server):
+    async with open_rig("kafka", server.url) as opened:
+        yield opened
+
+
+async def limit(server, client, rate):
+    """AlterClientQuotas, which aiokafka lacks."""
+
+    def text(value):
+        return len(value).to_bytes(2) + value.encode()
+
+    request = struct.pack(">hhihii", 49, 0, 0, 0, 1, 1) + text("client-id") + text(client)
+    request += (1).to_bytes(4) + text("consumer_byte_rate") + struct.pack(">d??", rate, False, False)
+    reader, writer = await asyncio.open_connection(HOST, server.port)
+    writer.write(len(request).to_bytes(4) + request)
+    reply = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+    writer.close()
+    assert reply[12:14] == bytes(2)
+
+
+async def test_parking_is_read_through_a_quota(server, rig):
+    await limit(server, "operator", 50_000)
+    worker, messages = await holding(rig, [os.urandom(100_000) for _ in range(7)])
+    for message in messages:
+        await worker.assignment.park(message, REJECTED)
+    operator = rig.broker(f"{rig.url}?client_id=operator")
+    await operator.connect(rig.group)
+    assert len(await parked(operator, worker.source)) == 7
