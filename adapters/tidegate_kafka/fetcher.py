@@ -6,6 +6,8 @@ long poll now in flight lacks. So an idle partition never holds up a busy one.
 """
 
 import asyncio
+import math
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -14,7 +16,7 @@ from tidegate_kafka.connections import Channel
 from tidegate_kafka.options import Address
 from tidegate_kafka.protocol import KafkaError, Partition
 from tidegate_kafka.records import RESPONSE_BYTES, Chunk, fetch_request, to_chunk
-from tidegate_kafka.tasks import BACK_OFF, Tasks
+from tidegate_kafka.tasks import BACK_OFF, Tasks, log
 
 # Two requests a second while idle. A record ends the wait at once.
 _TAIL_WAIT = 0.5
@@ -23,6 +25,7 @@ _QUICK_WAIT = 0.01
 # Enough to fill a response. Naming more would only cost time.
 _BEHIND_BYTES = 2 * RESPONSE_BYTES
 _NEW_SESSION = 0, 0
+_QUOTA_WARNING_GAP = 60
 
 Wanted = dict[Partition, tuple[int, int]]
 
@@ -96,6 +99,7 @@ class _Node:
         self._session = _NEW_SESSION
         self._in_session: Wanted = {}
         self._tailing: Wanted = {}
+        self._warned_at = -math.inf
         self._tail_wake = asyncio.Event()
         self._quick_wake = asyncio.Event()
 
@@ -175,6 +179,10 @@ class _Node:
                 cursor.received(chunk)
         self.wake()
         if reply.throttle_time_ms:
+            if (now := time.monotonic()) > self._warned_at + _QUOTA_WARNING_GAP:
+                self._warned_at = now
+                client = self._cluster.options.client_id
+                log.warning("Kafka at %s:%d holds back the fetches of %r by a quota", *self._address, client)
             await asyncio.sleep(reply.throttle_time_ms / 1000)
 
 

@@ -9,7 +9,9 @@ import pytest
 from tests.brokers import NativeKafka
 from tests.brokers.ports import HOST
 from tests.contract.support import REJECTED, holding, parked
-from tests.rigs import open_rig
+from tests.rigs import eventually, open_rig
+
+from .support import start
 
 pytestmark = [pytest.mark.kafka, pytest.mark.soak]
 
@@ -49,3 +51,11 @@ async def test_parking_is_read_through_a_quota(server, rig):
     operator = rig.broker(f"{rig.url}?client_id=operator")
     await operator.connect(rig.group)
     assert len(await parked(operator, worker.source)) == 7
+
+
+async def test_a_worker_says_that_a_quota_holds_it_back(server, rig, caplog):
+    await limit(server, "slow", 50_000)
+    source = await rig.source()
+    await rig.produce(source, [os.urandom(900_000)])
+    await start(rig, source, "client_id=slow")
+    await eventually(lambda: "holds back the fetches of 'slow' by a quota" in caplog.text)
