@@ -135,12 +135,15 @@ class Feed:
         self._window, self._mode = 0, "idle"
         self.on_acks = ignore
         self._unschedule()
-        if self._change:
-            await asyncio.wait([self._change])
-            self._unschedule()
-        if self.consumer.prefetch:
-            await self.consumer.stop(ordered=self._ordered)
-        self._send_acks()
+        try:
+            if self._change:
+                await asyncio.wait([self._change])
+                self._unschedule()
+            if self.consumer.prefetch:
+                await self.consumer.stop(ordered=self._ordered)
+        finally:
+            # Also when the stop runs out of time, as it does behind deliveries on a narrow link.
+            self._send_acks()
         if self.consumer.acks_in_doubt and not self.consumer.prefetch:
             # Only for the reply. Its message, if there is one, is given back with the rest.
             await self._consume(1)

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from tests.contract.support import REJECTED, bodies, holding, parked
+from tests.contract.support import REJECTED, bodies, holding, parked, successor
 from tests.rigs import eventually
-from tidegate_rabbitmq import channel, lock, parking
+from tidegate_rabbitmq import channel, lock, parking, subscription
 
 from .support import on_classic, worker_at
 
@@ -43,3 +43,19 @@ async def test_a_parked_message_that_is_still_arriving_is_waited_for(rig, monkey
     operator = rig.broker((await rig.proxy(RATE)).url)
     await operator.connect(rig.group)
     assert [each.message.body for each in await parked(operator, worker.source)] == [BODY]
+
+
+@on_classic
+async def test_a_stop_that_gives_up_on_the_broker_still_sends_its_acks(rig, monkeypatch):
+    monkeypatch.setattr(subscription, "_CLOSE_TIMEOUT", 0.2)
+    monkeypatch.setattr(subscription, "_CLOSE_TRIPS", 0)
+    source, proxy = await rig.source(), await rig.proxy(RATE)
+    await rig.produce(source, [b"finished", BODY])
+    worker = await worker_at(rig, proxy.url, source)
+    (finished,) = await worker.received(1)
+    # Acks wait while the consumer is being cancelled, and the reply is behind the second message.
+    worker.subscription.resize(0)
+    await eventually(lambda: finished.feed._change is not None)
+    worker.settle(finished)
+    await worker.stop()
+    assert bodies(await (await successor(worker)).drain()) == [BODY]
