@@ -18,8 +18,8 @@ from tidegate_kafka.protocol import KafkaError, Partition
 from tidegate_kafka.records import RESPONSE_BYTES, Chunk, fetch_request, to_chunk
 from tidegate_kafka.tasks import BACK_OFF, Tasks, log
 
-# Two requests a second while idle. A record ends the wait at once.
-_TAIL_WAIT = 0.5
+# A record ends the wait at once. The longer one follows a poll that brought none.
+_TAIL_WAIT, _IDLE_WAIT = 0.5, 2.0
 # The longest that a partition which is behind waits for one which is not.
 _QUICK_WAIT = 0.01
 # Enough to fill a response. Naming more would only cost time.
@@ -119,9 +119,8 @@ class _Node:
             return
         (session, epoch), known = self._session, self._in_session
         changed = [each for each in wanted.items() if known.get(each[0]) != each[1]]
-        request = fetch_request(
-            self._cluster, changed, _TAIL_WAIT, self._session, known.keys() - wanted.keys()
-        )
+        wait = _TAIL_WAIT if changed else _IDLE_WAIT
+        request = fetch_request(self._cluster, changed, wait, self._session, known.keys() - wanted.keys())
         self._session, self._in_session, self._tailing = _NEW_SESSION, {}, wanted
         try:
             reply = await self._send(self._tail, request)
@@ -154,7 +153,7 @@ class _Node:
         await self._hand_out(reply, wanted)
 
     async def _send(self, channel: Channel, request: Any) -> Any:
-        timeout = _TAIL_WAIT + self._cluster.options.request_timeout
+        timeout = _IDLE_WAIT + self._cluster.options.request_timeout
         try:
             return await self._cluster.send(self._address, channel, request, timeout)
         except KafkaError:
