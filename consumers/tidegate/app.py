@@ -31,6 +31,7 @@ from tidegate.runtime.engine import Engine
 from tidegate.runtime.shutdown import run_until, stopped_by_signals
 from tidegate.selectors import as_name
 from tidegate.settings import DependencySettings, Settings, load_settings, refuse_strays, thresholds_for
+from tidegate.shielding import shielded
 from tidegate.telemetry.server import serving
 from tidegate.telemetry.tracing import publish, tracing_middleware
 from tidegate.units import DurationLike, seconds
@@ -280,9 +281,11 @@ class App(Router, Operations):
             await stack.enter_async_context(
                 serving(engine, self.settings.metrics if replay is None else replay_metrics)
             )
+            stopping = AsyncExitStack()
+            stack.push_async_callback(shielded, stopping.aclose)
             # Joined before the engine reads anything, and left once it has drained.
-            await stack.enter_async_context(Member(engine, replay).joined())
-            stack.push_async_callback(engine.stop, self.settings.grace)
+            await stopping.enter_async_context(Member(engine, replay).joined())
+            stopping.push_async_callback(engine.stop, self.settings.grace)
             yield engine
 
     def _check_thresholds(self) -> None:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from tidegate.broker import Broker
 from tidegate.errors import ConfigError
 from tidegate.settings import Settings
+from tidegate.shielding import shielded
 from tidegate.urls import open_broker
 
 
@@ -52,9 +53,12 @@ class Connection:
             yield self.broker
         finally:
             try:
-                async with self._changing:
-                    if self._open and self.users == 1:
-                        self._open = False
-                        await self.broker.close()
+                await shielded(self._close_if_last)
             finally:
                 self.users -= 1
+
+    async def _close_if_last(self) -> None:
+        async with self._changing:
+            if self._open and self.users == 1:
+                self._open = False
+                await self.broker.close()
