@@ -64,12 +64,15 @@ class Crowding:
                     intake.window.widen(_SEARCH * max(route.policy.read_ahead for route in intake.routes))
             if blocked:
                 relief.of_keys(holding.held)
-        for lane in list(lanes.tenants.values()):
+        stuck = set()
+        for lane in lanes.tenants.values():
             if lane.held and now - lane.moved_at > _STALLED_LANE and holding.assignment.lanes.get(lane.name):
                 lane.moved_at = now
-                recalled = [job for job in holding.held if job.lane is lane]
-                relief.of_stalled(recalled)
-                relief.of_keys(recalled)
+                stuck.add(lane)
+        if stuck:
+            recalled = [job for job in holding.held if job.lane in stuck]
+            relief.of_stalled(recalled)
+            relief.of_keys(recalled)
         if relief.moved:
             intake.forget_released()
         if relief.refused:

@@ -95,7 +95,13 @@ class Lanes:
         if open_lanes and not (origin and origin.startswith(KEY)):
             by_tenant = self._by_tenant and origin is None
             # Until a tick has listed the lanes, there may be some that this process did not open.
-            by_key = self._keys or self._asleep or any(map(self._is_key, islice(open_lanes, 2000)))
+            # With more lanes than jobs, looking up each job's key is cheaper than searching for those.
+            by_key = (
+                self._keys
+                or self._asleep
+                or len(open_lanes) > len(jobs)
+                or any(map(self._is_key, islice(open_lanes, 2000)))
+            )
             kept, bound = [], defaultdict(list)
             for job in jobs:
                 if (by_tenant and (name := lane_name(TENANT, job.tenant)) in open_lanes) or (
