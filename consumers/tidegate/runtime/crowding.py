@@ -1,5 +1,7 @@
 """What to do when a source's buffer is full of messages that wait: look further, or set some aside."""
 
+import math
+
 from tidegate.reasons import Reason
 from tidegate.scheduling.aside import Relief
 from tidegate.scheduling.lanes import Lanes
@@ -12,12 +14,16 @@ _STUCK_TICKS = 3
 # With no tenant standing out, look this far for one that does.
 _SEARCH = 1024
 _STALLED_LANE = 1.0
+# Searching a whole buffer takes tens of milliseconds. One in vain is repeated after this long, or on growth.
+_SEARCH_AGAIN_AFTER = 1.0
 
 
 class Crowding:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self._stuck_for = 0
+        self._in_vain = -math.inf, 0
+        """When a blocked buffer last had nothing to set aside, and how many messages it held then."""
 
     def tick(self, lanes: Lanes, now: float, rate: float) -> None:
         intake, window = self._intake, self._intake.window
@@ -55,7 +61,9 @@ class Crowding:
         """`blocked` is for a buffer in which nothing can start, and which cannot grow."""
         intake, holding = self._intake, lanes.holding
         relief = Relief(lanes, {job for screen in intake.screens for job in screen.waiting}, stalled)
-        if self._stuck_for >= _STUCK_TICKS:
+        searched_at, held = self._in_vain
+        futile = blocked and now - searched_at < _SEARCH_AGAIN_AFTER and len(holding.held) <= held
+        if self._stuck_for >= _STUCK_TICKS and not futile:
             self._stuck_for = 0
             relief.of_stalled(holding.held)
             if intake.routes[0].handler.tenant is not None:
@@ -64,6 +72,7 @@ class Crowding:
                     intake.window.widen(_SEARCH * max(route.policy.read_ahead for route in intake.routes))
             if blocked:
                 relief.of_keys(holding.held)
+                self._in_vain = -math.inf if relief.moved else now, len(holding.held)
         stuck = set()
         for lane in lanes.tenants.values():
             if lane.held and now - lane.moved_at > _STALLED_LANE and holding.assignment.lanes.get(lane.name):
