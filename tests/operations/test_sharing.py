@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import random
 
 from tests.rigs import eventually
 from tidegate import Level
-from tidegate.operations.wire import Beat
+from tidegate.operations.member import Member
+from tidegate.operations.wire import MOST_WORKERS, Beat
 
 from .support import Team, now, numbered, virtual
 
@@ -81,3 +83,12 @@ async def test_idle_workers_send_one_small_beat_a_second(rig):
         assert 36 <= len(beats) <= 44
         assert max(map(len, beats)) < 300
         assert math.fsum(Beat.unpack(beat).uses["db"].claim.share for beat in beats[-4:]) <= 1
+
+
+@virtual
+async def test_workers_with_one_host_name_and_pid_have_names_of_their_own(rig, monkeypatch):
+    monkeypatch.setattr("secrets.token_bytes", random.Random(0).randbytes)
+    async with Team(rig) as team:
+        await team.source()
+        engine = (await team.start()).engine
+        assert len({Member(engine, None).name for _ in range(MOST_WORKERS)}) == MOST_WORKERS

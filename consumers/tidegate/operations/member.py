@@ -36,7 +36,8 @@ _SOURCES_REPORTED = 300
 
 class Member:
     def __init__(self, engine: Engine, replay: str | None) -> None:
-        self.name = f"{socket.gethostname()[:100]}-{os.getpid()}-{secrets.token_hex(2)}"
+        # Containers may share a host name and a pid, and namesakes would take each other's beats for echoes.
+        self.name = f"{socket.gethostname()[:100]}-{os.getpid()}-{secrets.token_hex(4)}"
         self._engine = engine
         self._clock = engine.clock
         self._replay = replay
