@@ -28,7 +28,7 @@ class Obedience:
     def follow(self, book: OrderBook) -> None:
         engine, before = self._engine, self.orders
         book.drop_expired(engine.clock.wall())
-        self.orders = {order.key: order for order in book}
+        self.orders = book.by_key()
         if self.orders == before:
             return
         for key in before.keys() - self.orders.keys():
@@ -36,7 +36,7 @@ class Obedience:
         sources: set[str] = set()
         tenants: dict[str, set[bytes | None]] = defaultdict(set)
         for key, order in self.orders.items():
-            if before.get(key) != order:
+            if (old := before.get(key)) is not order and old != order:
                 log.warning("Obeying an order: %s", order)
             if order.kind == "pause" and order.subject is not None:
                 if order.tenant is None:

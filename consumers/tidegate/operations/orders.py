@@ -106,6 +106,9 @@ class OrderBook:
     def get(self, key: str) -> Order | None:
         return self._orders.get(key)
 
+    def by_key(self) -> dict[str, Order]:
+        return dict(self._orders)
+
     def __iter__(self) -> Iterator[Order]:
         return iter(self._orders.values())
 
