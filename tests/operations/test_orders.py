@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.rigs import eventually, on
 from tidegate import App, BrokerError, ConfigError, Level
 from tidegate.clock import running_clock
-from tidegate.operations.orders import Order, OrderBook
+from tidegate.operations.orders import Order, OrderBook, new_order
 from tidegate.operations.wire import Answer, Ask, Beat
 
 from .support import Team, now, numbered, of_tenant, virtual
@@ -378,3 +378,21 @@ async def test_auto_takes_no_duration(rig):
         await team.source()
         with pytest.raises(ConfigError, match="takes no duration"):
             await team.app().hold_level("auto", duration="1h")
+
+
+async def pause_tenants(rig, source, tenants):
+    """Stores the orders, without waiting for a receipt for each."""
+    broker = await rig.connect()
+    for tenant in tenants:
+        for key, order in new_order("pause", None, subject=source, tenant=tenant).items():
+            await broker.broadcast(key, order.pack(), keep=True)
+
+
+@virtual
+async def test_standing_orders_do_not_swell_the_answers_to_top_and_why(rig):
+    async with Team(rig, tenant="header:tenant") as team:
+        source = await team.source()
+        await pause_tenants(rig, source, (f"{number:01000}" for number in range(1000)))
+        worker = await team.start()
+        assert len((await worker.workers()).answers) == 1
+        assert len((await worker.why(source)).workers) == 1

@@ -162,12 +162,14 @@ class Member:
             ask = await self._asks.get()
             status = await fresh(self._engine, _BACKLOG_WITHIN) if ask.status or ask.about else None
             orders = self._obedience.orders
+            # Only a change needs them listed. `top` and redrives keep asking, and every worker hears it all.
+            listed = {} if ask.status or ask.about else orders
             answer = Answer(
                 id=ask.id,
                 worker=self.name,
                 replay=self._replay,
                 peers=[beat.worker for beat in self._peers],
-                orders={key: order.id for key, order in orders.items()},
+                orders={key: order.id for key, order in listed.items()},
                 wall=self._clock.wall(),
                 status=_abridged(status) if status and ask.status else None,
                 finding=explain(self._engine, status, orders, ask.about) if ask.about and status else None,

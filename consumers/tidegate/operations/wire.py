@@ -96,7 +96,7 @@ class Answer(Value):
     peers: list[Name] = Field([], max_length=MOST_WORKERS)
     """The other workers that it hears, so that a silent one is missed."""
     orders: dict[str, str] = {}
-    """The id of each order in force, by key."""
+    """The id of each order in force, by key. Left out when a status or a finding was asked for."""
     wall: Seconds | None = None
     """The time by its clock."""
     status: Status | None = None
