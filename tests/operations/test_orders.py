@@ -396,3 +396,17 @@ async def test_standing_orders_do_not_swell_the_answers_to_top_and_why(rig):
         worker = await team.start()
         assert len((await worker.workers()).answers) == 1
         assert len((await worker.why(source)).workers) == 1
+
+
+@virtual
+async def test_tenant_pauses_leave_room_for_other_orders(rig, monkeypatch):
+    monkeypatch.setattr("tidegate.operations.desk._MOST_WITH_TENANTS", 3)
+    async with Team(rig, tenant="header:tenant") as team:
+        source = await team.source()
+        await pause_tenants(rig, source, "abc")
+        worker = await team.start()
+        with pytest.raises(ConfigError, match="no more tenants can be paused"):
+            await worker.pause(source, tenant="d")
+        assert (await worker.pause(source, tenant="a", duration="1h")).obeyed
+        assert (await worker.pause(source)).obeyed
+        assert len(await worker.orders()) == 4

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tidegate.broker import Broker
 from tidegate.clock import running_clock
-from tidegate.errors import BrokerError
+from tidegate.errors import BrokerError, ConfigError
 from tidegate.operations import wire
 from tidegate.operations.channel import Channel, send
 from tidegate.operations.orders import Order, new_id
@@ -27,6 +27,9 @@ _ASK_AGAIN_AFTER = 0.75
 _ERASE_AFTER = 3600.0
 # A change leaves two orders at most, so this soon catches up, and takes a fraction of a second.
 _ERASED_AT_ONCE = 100
+# Half of what a worker keeps, so that a source's pause or a limit always has room. A confirmation lists them
+# all, and at up to 160 characters a key it still fits in one message.
+_MOST_WITH_TENANTS = 5000
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,11 @@ class Desk:
     async def change(self, changes: Mapping[str, Order | None]) -> Receipt:
         """Give the orders, or with `None` lift them, and see who obeys."""
         before = {order.key: order for order in self.orders()}
+        adds_tenant = any(order and order.tenant and key not in before for key, order in changes.items())
+        if adds_tenant and len(before) >= _MOST_WITH_TENANTS:
+            raise ConfigError(
+                f"{len(before):,} orders stand, so no more tenants can be paused. Resume some first"
+            )
         for key, order in changes.items():
             await send(self.channel.broker, key, order.pack() if order else None, keep=True)
 
