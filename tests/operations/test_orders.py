@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from tests.rigs import eventually, on
 from tidegate import App, BrokerError, ConfigError, Level
+from tidegate.cli.views import fleet_view
 from tidegate.clock import running_clock
+from tidegate.operations.desk import RollCall
 from tidegate.operations.orders import Order, OrderBook, new_order
 from tidegate.operations.wire import Answer, Ask, Beat
 
@@ -410,3 +412,12 @@ async def test_tenant_pauses_leave_room_for_other_orders(rig, monkeypatch):
         assert (await worker.pause(source, tenant="a", duration="1h")).obeyed
         assert (await worker.pause(source)).obeyed
         assert len(await worker.orders()) == 4
+
+
+async def test_tenant_pauses_do_not_push_the_tables_of_top_off_the_screen():
+    orders = [Order(id="a", kind="pause", subject="s", tenant=str(each), issued=1) for each in range(2000)]
+    orders.append(Order.unpack(STORED["order/rate/db"]))
+    lines = [str(line) for line in fleet_view("g", RollCall([], []), orders).renderables]
+    assert len(lines) == 11
+    assert "limit 'db'" in lines[1]
+    assert "1,992 more tenant pauses" in lines[-1]

@@ -18,7 +18,7 @@ from tidegate.text import inert, span_text
 
 Row = Sequence[object]
 _STYLES = ("green", "yellow", "dark_orange", "red", "bold red")
-_TENANTS = 8
+_TENANTS = _TENANT_ORDERS = 8
 
 
 def fleet_view(group: str, roll: RollCall, orders: Sequence[Order]) -> RenderableType:
@@ -38,7 +38,11 @@ def fleet_view(group: str, roll: RollCall, orders: Sequence[Order]) -> Renderabl
 
     title = f"{group}: {counted(len(roll.answers), 'worker') if roll.answers else 'no worker answers'}"
     parts: list[RenderableType] = [Text(inert(title), "bold")]
-    parts += [Text(inert(f"Order: {order}"), "yellow") for order in orders]
+    of_tenants = [order for order in orders if order.tenant]
+    shown = [order for order in orders if not order.tenant] + of_tenants[:_TENANT_ORDERS]
+    parts += [Text(inert(f"Order: {order}"), "yellow") for order in shown]
+    if more := len(orders) - len(shown):
+        parts.append(Text(f"Orders: {counted(more, 'more tenant pause')}. See `tidegate orders`", "yellow"))
     troubles = {
         (name, *each) for name, found in sources.items() for one in found for each in one.troubles.items()
     }
