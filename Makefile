@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tidegate demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(or $(ARGS),--numprocesses 4 --dist loadfile)
+	$(BIN)/pytest $(or $(ARGS),--numprocesses 4)
 
 soak: $(VENV)/.installed-dev
 	$(BIN)/pytest -m soak $(ARGS)

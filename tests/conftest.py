@@ -48,8 +48,12 @@ def pytest_xdist_setupnodes(config: pytest.Config) -> None:
             os.environ[broker.variable] = stack.enter_context(running(name))
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_itemcollected(item: pytest.Item) -> None:
     """Mark a test by its fixtures, or by a parameter that names the broker or its fixture."""
+    # A file's tests run in one process, since they may share a broker of their own.
+    if not item.get_closest_marker("xdist_group"):
+        item.add_marker(pytest.mark.xdist_group(item.path.relative_to(item.config.rootpath).as_posix()))
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     words = {value for value in parameters if isinstance(value, str)}
     for name in BROKERS:

@@ -75,9 +75,8 @@ async def test_a_few_bad_messages_on_their_own_are_parked(app):
             assert not harness.engine.routes[0].breaker_open
 
 
-@pytest.mark.parametrize(
-    ("count", "wait"), [(3, 50), (20, 50), (3, 600), pytest.param(20, 600, marks=pytest.mark.soak)]
-)
+@pytest.mark.parametrize("wait", [50, pytest.param(600, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [3, 20])
 async def test_an_outage_that_outlasts_a_few_slow_retries_parks_nothing(app, count, wait):
     @app.handler("in", retry=Retry(wait=wait_fixed(wait), stop=stop_after_attempt(3)))
     async def handle(body: bytes):

@@ -8,8 +8,8 @@ from tests.brokers import BrokerFailed, BrokerUnavailable
 
 from .scenario import broker_of, play
 
-# As many as keep two cores busy.
-_AT_ONCE = 7
+# As many as keep one core busy, and leave another to the other tests.
+_AT_ONCE = 5
 
 
 class Company:
@@ -26,10 +26,8 @@ class Company:
         ]
 
     def wait_for(self, item):
-        # Under `--dist loadfile`, other files belong to other processes.
-        shared = hasattr(self._request.config, "workerinput")
-        for each in [each for each in self._unplayed if each.path == item.path or not shared]:
-            self._unplayed.remove(each)
+        while self._unplayed:
+            each = self._unplayed.pop(0)
             # Its own test meets the same problem, and reports it.
             with contextlib.suppress(BrokerFailed, BrokerUnavailable):
                 self._playing[each] = self._threads.submit(self._play, each, self._url(each))
@@ -53,6 +51,10 @@ class Company:
 
 
 def pytest_itemcollected(item):
+    # One process plays them all. Two companies at once would starve the brokers that they start.
+    item.add_marker(pytest.mark.xdist_group("faults"))
+    if (soak := getattr(item.function, "soak", ())) and item.callspec.id.startswith(soak):
+        item.add_marker(pytest.mark.soak)
     # A test also waits for the scenarios that play before its own.
     if not item.get_closest_marker("timeout"):
         item.add_marker(pytest.mark.timeout(600))

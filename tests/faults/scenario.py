@@ -22,7 +22,7 @@ def scenario(*kinds, own_broker=None, soak=()):
     """Make a test of `async def test(stage, ...)`. Further parameters come from `parametrize`.
 
     With `own_broker`, a dictionary of its settings, the broker is `stage.server` and may be harmed.
-    The kinds in `soak` are played only by `make soak`.
+    Those whose ids start with one of `soak` are played only by `make soak`.
     """
 
     def decorate(function):
@@ -30,13 +30,8 @@ def scenario(*kinds, own_broker=None, soak=()):
             company.wait_for(request.node)
 
         test.__name__, test.__doc__ = function.__name__, function.__doc__
-        test.scenario, test.own_broker = function, own_broker
-        marked = [
-            pytest.param(
-                kind, marks=[getattr(pytest.mark, broker_of(kind))] + [pytest.mark.soak] * (kind in soak)
-            )
-            for kind in kinds
-        ]
+        test.scenario, test.own_broker, test.soak = function, own_broker, tuple(soak)
+        marked = [pytest.param(kind, marks=getattr(pytest.mark, broker_of(kind))) for kind in kinds]
         return pytest.mark.parametrize("kind", marked)(test)
 
     return decorate

@@ -114,8 +114,8 @@ async def test_delays_pauses_and_held_keys_outlast_the_consumer_timeout(stage):
     assert again.time - deferral.time >= 14.99
 
 
-@cases(True, pytest.param(False, marks=pytest.mark.soak), ids=["ordered", "unordered"])
-@scenario("quorum", own_broker={})
+@ordered_or_not
+@scenario("quorum", own_broker={}, soak=["quorum-unordered"])
 async def test_under_a_memory_alarm_good_messages_are_acked_and_failed_ones_wait(stage, ordered):
     await stage.open(ordered=ordered, settings={"buffer_messages": 100})
     worker = await stage.start()

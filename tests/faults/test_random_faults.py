@@ -16,7 +16,7 @@ async def test_the_guarantees_hold_through_faults_of_the_broker(stage):
 
 
 @ordered_or_not
-@scenario(*REAL)
+@scenario(*REAL, soak=["kafka-unordered", "rabbitmq-unordered"])
 async def test_the_guarantees_hold_through_faults_of_the_workers(stage, ordered):
     random = Random(f"{stage.rig.kind} {ordered}")
     await prepare(stage, random, ordered=ordered, proxied=True)

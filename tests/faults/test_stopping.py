@@ -39,7 +39,7 @@ async def test_a_handler_that_outlasts_the_grace_runs_again_uncharged(stage):
 
 
 @ordered_or_not
-@scenario(*REAL)
+@scenario(*REAL, soak=["rabbitmq"])
 async def test_sigterm_under_traffic_settles_what_finished_and_returns_the_rest(stage, ordered):
     await stage.open(ordered=ordered, dependency={"max_concurrency": 20})
     worker = await stage.start()
@@ -55,7 +55,7 @@ async def test_sigterm_under_traffic_settles_what_finished_and_returns_the_rest(
 
 
 @ordered_or_not
-@scenario(*REAL)
+@scenario(*REAL, soak=["rabbitmq"])
 async def test_a_delayed_retry_survives_a_kill(stage, ordered):
     # Longer than the next owner takes to arrive, or an early retry could not show.
     await stage.open(ordered=ordered, retry_wait=12)
@@ -72,7 +72,7 @@ async def test_a_delayed_retry_survives_a_kill(stage, ordered):
 
 
 @ordered_or_not
-@scenario(*REAL)
+@scenario(*REAL, soak=["rabbitmq"])
 async def test_a_message_that_kills_its_process_is_parked_alone_within_five_deaths(stage, ordered):
     await stage.open(ordered=ordered)
     good = keyed(500, takes=0.005)

@@ -11,4 +11,4 @@ def test_fixtures_work_without_pytest_asyncio(tmp_path):
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"].get("pytest11", {})
     plugins = [f"-p{name}" for name in ("looptime_plugin", *ours.values())]
     variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(ROOT / "consumers")}
-    call(sys.executable, "-m", "pytest", *plugins, cwd=tmp_path, **variables)
+    call(sys.executable, "-m", "pytest", *plugins, cwd=tmp_path, PYTEST_ADDOPTS="", **variables)

@@ -84,12 +84,14 @@ async def test_a_replay_proves_its_queues_empty_together(rig):
 
 
 @on_classic
-async def test_a_long_state_stream_takes_few_round_trips(rig):
+async def test_a_long_state_stream_takes_few_round_trips(rig, monkeypatch):
     source, proxy = await rig.source(), await rig.proxy()
     await (await worker_at(rig, rig.url, source)).stop()
     stream = side(rig, source, "state")
     await send_raw(rig.url, "", stream, *[tail.encode({"marker": "old"})] * 8000)
     link = await Link(check_options(proxy.url, None, None, None, None, None)).open(rig.group)
+    # It must come without acks, which a slow broker's later records would seem to answer.
+    monkeypatch.setattr("tidegate_rabbitmq.channel.Channel.ack", lambda *_: None)
     try:
         _, count = await trips(proxy, State(link, stream).load())
     finally:

@@ -7,7 +7,7 @@ from tidegate.simulation.results import quantile, share
 from tidegate.simulation.run import simulate
 from tidegate.simulation.scenario import Scenario, built_in, load_scenario
 
-QUICK = {"capacity-drop", "late-calls", "slowdown", "tiny", "thrashing", "too-many-requests"}
+QUICK = {"capacity-drop", "tiny", "thrashing", "too-many-requests"}
 
 
 def run(name, duration=None, **settings):
@@ -69,6 +69,7 @@ def test_urgent_work_barely_notices_a_background_backlog():
     assert beside.dependencies["api"].phases[0].share >= 0.85
 
 
+@pytest.mark.soak
 def test_replicas_do_not_take_each_others_queue_for_the_baseline():
     model = {"workers": 32, "service": 0.4, "timeout": 20}
     scenario = Scenario(
@@ -110,6 +111,7 @@ def after_change(model, change, seconds, replicas=1):
     return simulate(scenario).dependencies["api"].seconds[seconds:]
 
 
+@pytest.mark.soak
 def test_a_distant_dependency_that_thrashes_is_not_tipped_over():
     model = {"workers": 40, "service": 0.4, "spread": 0.1, "thrash": 0.5, "timeout": 30}
     assert share(after_change(model, {"network": 0.8}, 120)[60:]) >= 0.9
@@ -134,12 +136,13 @@ def test_scouts_do_not_keep_a_queue_alive():
     assert share(after_change(model, {"workers": 1}, 40)[20:]) >= 0.7
 
 
-@pytest.mark.parametrize("workers", [6, 40])
+@pytest.mark.parametrize("workers", [6, pytest.param(40, marks=pytest.mark.soak)])
 def test_replicas_find_out_together_that_a_dependency_thrashes(workers):
     model = {"workers": workers, "service": workers / 100, "spread": 0.1, "thrash": 1, "timeout": 30}
     assert share(after_change(model, {}, 50, replicas=4)) >= 0.9
 
 
+@pytest.mark.soak
 def test_calls_that_outlast_a_jam_pass_no_permits_on():
     model = {"workers": 46, "service": 0.29, "spread": 0.3, "thrash": 0.5, "timeout": 30}
     assert share(after_change(model, {"workers": 5}, 60, replicas=4)[30:]) >= 0.7
