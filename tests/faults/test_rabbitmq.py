@@ -46,6 +46,8 @@ async def test_a_lost_connection_or_broker_costs_no_capacity_and_ends_no_pause(s
     await stage.running_for(worker, 1)
     assert stage.outstanding() == list(waiting)
     stage.switch("pause", False)
+    # Earlier ones whose acks the faults took run again first, and must not hang.
+    await stage.finished(waiting)
     await run_ten()
     stage.switch("release")
     await stage.check()
