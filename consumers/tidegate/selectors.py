@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from decimal import Decimal
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from itertools import repeat
 from types import CoroutineType
@@ -23,6 +23,8 @@ Reader = Callable[[Message, Any], Any]
 """Takes the message and its parsed body, which is only there for selectors that have a `path`."""
 
 _DATETIME = TypeAdapter(datetime)
+# The app's own context would round, and so give different numbers one name.
+_EXACT = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 
 class Selection(NamedTuple):
@@ -137,7 +139,7 @@ def _as_key(value: object) -> bytes | None:
     if isinstance(value, (float, Decimal)) and float(value).is_integer() and value == int(value):
         value = int(value)
     elif isinstance(value, Decimal):
-        value = value.normalize()
+        value = value.normalize(_EXACT)
     return as_name(value)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from typing import Annotated, Final, Literal, NamedTuple, NewType, NotRequired, TypedDict
 
 import pytest
@@ -112,6 +112,13 @@ async def test_a_fraction_is_one_name_however_it_is_written(app):
 
     sent = [f'{{"rate": {number}}}' for number in ("7.5", "7.50", "75e-1")]
     assert await found(app, dict, "body:rate", sent, decoder=decoder) == ["7.5"] * 3
+
+
+async def test_a_decimal_name_is_never_rounded(app):
+    numbers = ["12345.67", "12345.71", f"1.{'0' * 40}1", "1E+9999999", "1E-9999999"]
+    sent = [{"rate": number} for number in numbers]
+    with localcontext(prec=6):
+        assert await found(app, model(rate=Decimal), "body:rate", sent) == numbers
 
 
 async def test_other_values_are_named_by_their_text(app):
