@@ -2,8 +2,11 @@
 
 import asyncio
 
+import pytest
+
 from tests.contract.support import REJECTED, bodies, holding, parked, successor
 from tests.rigs import eventually
+from tidegate.errors import BrokerError
 from tidegate_rabbitmq import channel, lock, parking, subscription
 
 from .support import on_classic, worker_at
@@ -59,3 +62,21 @@ async def test_a_stop_that_gives_up_on_the_broker_still_sends_its_acks(rig, monk
     worker.settle(finished)
     await worker.stop()
     assert bodies(await (await successor(worker)).drain()) == [BODY]
+
+
+@on_classic
+async def test_a_lost_lock_is_noticed_while_messages_keep_arriving(rig, monkeypatch):
+    source, broker = await rig.source(), rig.broker((await rig.proxy(RATE)).url)
+    await broker.connect(rig.group)
+    link = broker._connector.link
+    held = lock.Lock(link, await rig.source())
+    assert await held.acquire()
+    await rig.produce(source, [bytes(RATE // 10)] * 4)
+    async with link.channel() as busy:
+        busy.receive(lambda messages: [busy.pika.basic_nack(each.tag) for each in messages])
+        await busy.consume(source, 4)
+        held.channel.receive(lambda tokens: None)
+        monkeypatch.setattr(lock, "_PATIENCE", 1)
+        with pytest.raises(BrokerError, match="no longer gives"):
+            await asyncio.wait_for(held.keep(), 20)
+        busy.receive(lambda messages: None)
