@@ -93,12 +93,11 @@ class Consumer:
         self._commands -= earlier
         self.prefetch = 0
 
-    async def fill(self, timeout: float) -> bool:
+    async def fill(self, timeout: float | None) -> None:
         self._filled.clear()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(0 if self.full else timeout):
                 await self._filled.wait()
-        return self.full
 
     async def stop(self, *, ordered: bool) -> None:
         """Cancel it, unless that could reorder an `ordered` queue."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -120,11 +121,13 @@ class Feed:
         self._mode = "pulling"
         if not self.consumer.prefetch:
             await self._consume(count)
-        wire = self.channel.wire
         # Only another consumer can keep the window from filling.
         while not self.consumer.full:
             arrivals = self.arrivals
-            if not await self.consumer.fill(5) and arrivals == self.arrivals and not wire.mid_message:
+            with contextlib.suppress(TimeoutError):
+                async with self.channel.wire.timeout(5):
+                    await self.consumer.fill(None)
+            if arrivals == self.arrivals:
                 break
         await self.consumer.cancel()
         self._mode = "idle"

@@ -255,6 +255,7 @@ class Link:
                     if not reply.cancel():
                         reply.exception()
                 self.round_trip = min(self.round_trip, time.monotonic() - began)
+                self._consuming.heard_up_to = began
                 self._renew(began)
         except BrokerError as error:
             self.abort(str(error))

@@ -58,12 +58,6 @@ class Lock:
 
     async def _receive(self) -> None:
         self._token = None
-        try:
-            async with asyncio.timeout(_PATIENCE):
+        with contextlib.suppress(TimeoutError):
+            async with self.channel.wire.timeout(_PATIENCE):
                 self._token = await self._tokens.get()
-        except TimeoutError:
-            # It may be behind a whole prefetch of messages, but not behind a reply that is asked for now.
-            async with self._link.channel() as probe:
-                await probe.call(probe.pika.basic_qos)
-            if not self._tokens.empty():
-                self._token = self._tokens.get_nowait()

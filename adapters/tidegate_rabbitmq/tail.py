@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,7 @@ class Tail:
         marker = secrets.token_hex(8)
         sent = self._link.send(self._stream, [encode({"marker": marker})])
         seen = self._markers[marker] = asyncio.get_running_loop().create_future()
-        silences = 0
+        silences, due = 0, time.monotonic() + _MAX_SILENCES * _SILENCE
         try:
             while not seen.done():
                 before = self.bytes_read
@@ -68,7 +69,7 @@ class Tail:
                 if not done and before == self.bytes_read:
                     if self._link.blocked:
                         return
-                    silences += not self.channel.wire.mid_message
+                    silences += not self.channel.wire.holds_up(due)
                     if silences > _MAX_SILENCES:
                         raise BrokerError(f"The RabbitMQ stream {self._stream!r} does not deliver")
         finally:

@@ -8,7 +8,9 @@ module that touches pika's private names.
 
 import asyncio
 import contextlib
+import math
 import struct
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
@@ -56,6 +58,8 @@ class Wire(AsyncioConnection):
         """For each channel, what takes the deliveries, or the returns, of one read."""
         self.asked: list[str] = []
         """The queue of each request that has no answer yet."""
+        self.heard_up_to = -math.inf
+        """When the latest answered ping was sent. What the broker sent before that has arrived."""
         self._unread = bytearray()
         self._needed = 0
         self._partial: dict[int, RabbitMessage] = {}
@@ -67,23 +71,24 @@ class Wire(AsyncioConnection):
     def max_properties(self) -> int:
         return self.params.frame_max - _OVERHEAD - _CONTENT.size
 
-    @property
-    def mid_message(self) -> bool:
-        """Whether part of one has arrived. On a narrow link with a backlog, that is nearly always so."""
-        return bool(self.is_open and (self._unread or self._partial))
+    def holds_up(self, sent_by: float) -> bool:
+        """Whether what the broker had sent by then may be behind messages that are still arriving."""
+        return bool(self.is_open and (self._unread or self._partial)) and self.heard_up_to < sent_by
 
     @contextlib.asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:
-        """Its clock stops `mid_message`, since what is awaited may be behind a whole prefetch of them."""
+        """Its clock stops while what is awaited may be behind a whole prefetch, as on a narrow link."""
         loop, step = asyncio.get_running_loop(), seconds / _LOOKS_PER_TIMEOUT
-        deadline = loop.time() + seconds
+        deadline, due = loop.time() + seconds, time.monotonic() + seconds
         timer: asyncio.TimerHandle
 
         def look(since: float) -> None:
             nonlocal timer, deadline
             now = loop.time()
-            if self.mid_message and not limit.expired():
-                limit.reschedule(deadline := deadline + now - since)
+            if self.holds_up(due):
+                deadline += now - since
+            if not limit.expired():
+                limit.reschedule(now if self.heard_up_to >= due else deadline)
             timer = loop.call_later(step, look, now)
 
         async with asyncio.timeout_at(deadline) as limit:
