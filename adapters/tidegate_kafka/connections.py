@@ -153,8 +153,8 @@ def _bytes_moved(connection: Any, *, sent_too: bool) -> int:
             socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_BYTES.size
         )
         sent, received = _TCP_BYTES.unpack(info)
-    # A transport that has only just closed has no socket.
-    except AttributeError, OSError, struct.error:
+    # A transport that has only just closed has no socket, or under uvloop one with no descriptor.
+    except AttributeError, OSError, ValueError, struct.error:
         return 0
     return int(received + (sent if sent_too else 0))
 

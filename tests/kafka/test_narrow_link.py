@@ -1,10 +1,16 @@
 """A link on which one request takes longer than its timeout."""
 
+import asyncio
 import contextlib
 import os
+from urllib.parse import urlsplit
+
+import uvloop
+from aiokafka.conn import create_conn
 
 from tests.rigs import eventually
 from tidegate.errors import BrokerError
+from tidegate_kafka.connections import _bytes_moved
 
 # Three seconds' worth.
 RATE, SIZE = 300_000, 900_000
@@ -33,3 +39,18 @@ async def test_a_write_that_outlasts_its_timeout_goes_on_while_bytes_leave(rig):
     await broker.connect(rig.group)
     broker._link.cluster._connections._timeout = 1
     await eventually(published)
+
+
+def test_bytes_can_be_counted_at_each_step_of_a_close_on_uvloop(kafka_url):
+    async def main():
+        server = urlsplit(kafka_url)
+        connection = await create_conn(server.hostname, server.port)
+        counts = [_bytes_moved(connection, sent_too=True)]
+        connection._writer.transport.abort()
+        for _ in range(5):
+            await asyncio.sleep(0)
+            counts.append(_bytes_moved(connection, sent_too=True))
+        connection.close()
+        return counts
+
+    assert uvloop.run(main())[-1] == 0
