@@ -37,8 +37,10 @@ async def frozen(stage, worker):
 @contextlib.asynccontextmanager
 async def alarmed(server):
     await asyncio.to_thread(server.alarm, True)
-    yield
-    await asyncio.to_thread(server.alarm, False)
+    try:
+        yield
+    finally:
+        await asyncio.to_thread(server.alarm, False)
 
 
 async def reconnect(rig):

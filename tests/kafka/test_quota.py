@@ -3,13 +3,14 @@
 import asyncio
 import os
 import struct
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.brokers import NativeKafka
 from tests.brokers.ports import HOST
 from tests.contract.support import REJECTED, holding, parked
-from tests.rigs import eventually, open_rig
+from tests.rigs import eventually
 
 from .support import start
 
@@ -17,18 +18,12 @@ pytestmark = [pytest.mark.kafka, pytest.mark.soak]
 
 
 @pytest.fixture(scope="module")
-def server():
+def kafka_url():
     with NativeKafka() as broker:
-        yield broker
+        yield broker.url
 
 
-@pytest.fixture
-async def rig(server):
-    async with open_rig("kafka", server.url) as opened:
-        yield opened
-
-
-async def limit(server, client, rate):
+async def limit(rig, client, rate):
     """AlterClientQuotas, which aiokafka lacks."""
 
     def text(value):
@@ -36,15 +31,15 @@ async def limit(server, client, rate):
 
     request = struct.pack(">hhihii", 49, 0, 0, 0, 1, 1) + text("client-id") + text(client)
     request += (1).to_bytes(4) + text("consumer_byte_rate") + struct.pack(">d??", rate, False, False)
-    reader, writer = await asyncio.open_connection(HOST, server.port)
+    reader, writer = await asyncio.open_connection(HOST, urlsplit(rig.url).port)
     writer.write(len(request).to_bytes(4) + request)
     reply = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
     writer.close()
     assert reply[12:14] == bytes(2)
 
 
-async def test_parking_is_read_through_a_quota(server, rig):
-    await limit(server, "operator", 50_000)
+async def test_parking_is_read_through_a_quota(rig):
+    await limit(rig, "operator", 50_000)
     worker, messages = await holding(rig, [os.urandom(100_000) for _ in range(7)])
     for message in messages:
         await worker.assignment.park(message, REJECTED)
@@ -53,8 +48,8 @@ async def test_parking_is_read_through_a_quota(server, rig):
     assert len(await parked(operator, worker.source)) == 7
 
 
-async def test_a_worker_says_that_a_quota_holds_it_back(server, rig, caplog):
-    await limit(server, "slow", 50_000)
+async def test_a_worker_says_that_a_quota_holds_it_back(rig, caplog):
+    await limit(rig, "slow", 50_000)
     source = await rig.source()
     await rig.produce(source, [os.urandom(900_000)])
     await start(rig, source, "client_id=slow")

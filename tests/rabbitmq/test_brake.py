@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from tests.contract.support import Worker, bodies, holding, numbered, quiet, successor
+from tests.faults.faults import alarmed
 from tidegate.reasons import Reason
 from tidegate_rabbitmq import assignment
 from tidegate_rabbitmq.copies import PROBE, Outgoing
@@ -84,14 +85,11 @@ async def test_under_an_alarm_a_running_worker_soon_obeys_a_brake_and_later_clea
 
     @contextlib.asynccontextmanager
     async def alarm(worker):
-        await asyncio.to_thread(server.alarm, True)
-        try:
+        async with alarmed(server):
             # The broker tells only a connection that publishes, as a worker does with each heartbeat.
             beat = asyncio.ensure_future(worker.broker.broadcast("beat", b"", keep=False))
             await worker.until(lambda: worker.broker.blocked, "the alarm")
             yield
-        finally:
-            await asyncio.to_thread(server.alarm, False)
         await beat
 
     await obeys_a_brake_whose_setter_has_gone(own, alarm)

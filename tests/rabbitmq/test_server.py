@@ -14,6 +14,7 @@ from tests.brokers.ports import HOST, free_port
 from tests.contract.support import FAILED, REJECTED, Worker, bodies, firsts, holding, numbered, parked, quiet
 from tests.contract.test_broadcast import READY, listening
 from tests.contract.test_lanes import keyed
+from tests.faults.faults import alarmed
 from tests.rigs import eventually
 from tests.rigs.fixtures import open_rig
 from tidegate.broker import Source
@@ -130,8 +131,7 @@ async def test_under_an_alarm_copies_wait_while_acks_and_new_workers_go_on(serve
     await own.produce(worker.source, numbered(50, b"more"))
     other = await own.source()
     await own.produce(other, [b"waiting"])
-    await asyncio.to_thread(server.alarm, True)
-    try:
+    async with alarmed(server):
         delay = asyncio.create_task(worker.assignment.delay(failed, FAILED, 0))
         await worker.until(lambda: Reason.COPY_REFUSED in worker.troubles, "a report")
         worker.settles = True
@@ -140,8 +140,6 @@ async def test_under_an_alarm_copies_wait_while_acks_and_new_workers_go_on(serve
         await (await Worker.start(own, Source(other, ordered=True))).saw(b"waiting")
 
         assert not delay.done()
-    finally:
-        await asyncio.to_thread(server.alarm, False)
     await delay
     assert (await worker.received(56))[55].history == FAILED
     await worker.until(lambda: not worker.troubles, "the end of the report")
@@ -169,11 +167,8 @@ async def test_a_long_alarm_and_restarts_during_it_use_up_no_delivery_limit(serv
     for worker in workers:
         await worker.owning()
         await worker.stop()
-    await asyncio.to_thread(server.alarm, True)
-    try:
+    async with alarmed(server):
         workers = await asyncio.gather(*[outlast(each, await start(each)) for each in sources])
-    finally:
-        await asyncio.to_thread(server.alarm, False)
     for worker in workers:
         await worker.until(lambda w=worker: sorted(firsts(w.bodies)) == numbered(5), "every message")
         assert not await own.exists(side(own, worker.source, "brake"))

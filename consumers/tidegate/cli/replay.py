@@ -12,7 +12,7 @@ from tidegate.cli.loading import AppName, ConfigFile, run_async
 from tidegate.cli.output import AsJson, DryRun, Yes, as_json, confirm, counted, say
 from tidegate.cli.progress import INTERRUPTED, interruptibly, progress_bar
 from tidegate.cli.target import SourceName, open_app
-from tidegate.text import inert, span_text
+from tidegate.text import span_text
 lazy from tidegate.operations import naming
 lazy from tidegate.operations.replay import ReplayReport
 lazy from tidegate.operations.replay_plan import ReplayPlan
@@ -85,7 +85,10 @@ def replay(
 
             finished = await interruptibly(app.replay(plan, rate=rate, metrics=metrics, on_progress=note))
         if latest is not None:
-            print(as_json(latest) if json else inert(_summary(latest)), file=out, flush=True)
+            if json:
+                print(as_json(latest), file=out, flush=True)
+            else:
+                say(_summary(latest))
         if finished is None:
             raise typer.Exit(INTERRUPTED)
 
