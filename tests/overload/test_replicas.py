@@ -122,3 +122,46 @@ def test_a_replica_that_loses_touch_for_a_moment_leaves_the_verdict_standing():
     caller.run(1, pool(40))
     assert median(among(caller, 20, pool(40), verdicts=1, **found)[100:]) <= 44
     assert caller.adaptive.share()["verdicts"] == 1
+
+
+def together(fleet, seconds, workers=math.inf):
+    """Runs replicas on one pool. Returns their limits at each tick."""
+    limits = []
+    for tick in range(round(seconds / TICK)):
+        shares = {one: one.adaptive.share() for one in fleet}
+        answer = pool(workers)(sum(one.adaptive.limit for one in fleet))
+        for one in fleet:
+            one.adaptive.hear([share for other, share in shares.items() if share and other is not one])
+            if tick % 10 == 9:
+                one.adaptive.converge()
+            one.run(TICK, lambda _: answer)  # noqa: B023
+        limits.append([one.adaptive.limit for one in fleet])
+    return limits
+
+
+def test_newcomers_are_soon_at_full_speed_and_cost_the_first_replica_nothing():
+    first = Caller(40)
+    together([first], 5)
+    limits = together([first, Caller(40), Caller(40)], 3)
+    assert limits[20] == [40, 40, 40]
+    assert min(each[0] for each in limits) >= 36
+
+
+def test_newcomers_get_their_part_of_a_full_dependency_without_flooding_it():
+    first = Caller()
+    together([first], 5, workers=64)
+    limits = together([first, Caller(), Caller(), Caller()], 12, workers=64)
+    assert min(limits[-1]) >= max(limits[-1]) / 2
+    assert max(map(sum, limits)) <= 2 * 64
+
+
+@pytest.mark.parametrize("seconds", [0.05, 0.15])
+def test_a_newcomer_that_makes_different_calls_finds_a_baseline_of_its_own(seconds):
+    first, newcomer = Caller(40), Caller(40)
+    together([first], 5)
+    newcomer.adaptive.hear([first.adaptive.share()])
+    newcomer.run(1, pool(1000, seconds))
+    newcomer.adaptive.hear([])
+    newcomer.run(5, pool(1000, seconds))
+    assert newcomer.adaptive.baseline == pytest.approx(seconds, rel=0.05)
+    assert newcomer.adaptive.limit == 40

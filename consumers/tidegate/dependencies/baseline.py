@@ -15,6 +15,8 @@ _DRIFT = 0.03
 """How far a latency may wander between two probes and still be the same one."""
 _APART = math.log(1.5)
 """Between two limits. A queue at the lower one would show as five times the usual error."""
+_ALIKE = 0.2
+"""Between a first impression and the others' calls: more than its error, and well under a queue."""
 _HARMLESS_LOSS = 0.03
 """A share of calls that may fail beyond the usual: a third of the goodput that we can spare."""
 
@@ -65,6 +67,13 @@ class Baseline:
         if proven := apart >= _APART and agree and lower.ample and higher.ample and not self.lossy(lower):
             self.learn(lower)
         return proven
+
+    def inherit(self, unloaded: float, loaded: float) -> bool:
+        """Replaces a first impression with the other replicas' baseline, if its calls are like theirs."""
+        # Newcomers lengthen a queue that is there already.
+        if alike := -_ALIKE < self.score - unloaded < 2 * max(loaded - unloaded, 0) + _ALIKE:
+            self.score, self.error, self.proven = unloaded, NEAR, True
+        return alike
 
     def lower(self, window: Window) -> None:
         """Takes in calls that were faster than this. They may have met a queue too, or been lucky."""

@@ -17,6 +17,13 @@ _INITIAL_SHARE = 4
 """For a replica that hears of others first. Together they would start deep in the dependency's queue."""
 _PULL = 0.1
 """Share of the way to the replicas' mean limit, each heartbeat. Latency alone would let shares drift."""
+_CATCH_UP = 0.2
+"""The same for a newcomer under the mean. In the others' queue it sees no room, so they must give way.
+
+However many join, that adds under a fifth to the load each heartbeat.
+"""
+_NEW_FOR = 12.0
+"""Seconds. It may spend the first few in a probe."""
 
 
 class AdaptiveLimit:
@@ -51,7 +58,7 @@ class AdaptiveLimit:
         if not self._gauge.busy:
             return {}
         wanted = self._search.wanted
-        report = self._replicas.share() | {"verdicts": self._search.aim.verdicts}
+        report = self._replicas.share() | {"verdicts": self._search.aim.verdicts} | self._search.scores
         return report if wanted >= self._maximum else report | {"limit": wanted}
 
     @property
@@ -73,5 +80,10 @@ class AdaptiveLimit:
 
     def converge(self) -> None:
         """Once for each regular heartbeat."""
+        search = self._search
         mean = self._replicas.mean_limit if self._gauge.busy else None
-        self._search.drift(min(max(mean / self._search.wanted, 0.5), 2) ** _PULL if mean else 1)
+        gap = min(max(mean / search.wanted, 0.5), 2) if mean else 1
+        if mean and gap > 1 and self._gauge.now - search.joined_at < _NEW_FOR:
+            search.drift(min(1 + _CATCH_UP * (mean / search.wanted - 1), 2))
+        else:
+            search.drift(gap**_PULL)

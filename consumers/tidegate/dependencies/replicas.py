@@ -7,7 +7,7 @@ they measured, and vote on whether to cut further.
 
 import math
 import random
-from statistics import fmean
+from statistics import fmean, median_high, median_low
 
 from tidegate.dependencies.baseline import NEAR
 from tidegate.dependencies.rounds import Report, Rounds
@@ -21,6 +21,8 @@ _RANGES = {
     "verdicts": _COUNT,
     "place": (0, 1),
     "limit": (1, 1e6),
+    "baseline": (-20, 20),
+    "loaded": (-20, 20),
     "vote": (-1, 1),
     "score": (-20, 20),
     "error": (1e-6, 20),
@@ -60,6 +62,12 @@ class Replicas:
     @property
     def mean_limit(self) -> float | None:
         return fmean(limits) if (limits := self.heard("limit")) else None
+
+    @property
+    def scores(self) -> tuple[float, float] | None:
+        """Of the others' calls with no queue, and of their latest, if they have proven a baseline."""
+        unloaded, loaded = self.heard("baseline"), self.heard("loaded")
+        return (median_low(unloaded), median_high(loaded)) if unloaded and loaded else None
 
     def whole(self, limit: float) -> int:
         """Each replica rounds at a point of its own, so that their sum can move by one permit at a time."""

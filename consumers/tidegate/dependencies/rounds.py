@@ -18,7 +18,7 @@ class Rounds:
         """The last round that it has finished measuring."""
         self.found: Report = {}
         self.joined = 0
-        """How many rounds it has been in."""
+        """How many rounds it has been in, or has taken the result of."""
         self.steps = 0
         """How often it has joined or finished one."""
         self._peers: list[Report] = []
@@ -29,16 +29,26 @@ class Rounds:
     def hear(self, peers: list[Report]) -> None:
         self._peers = [peer for peer in peers if "cut" in peer]
         latest = max((peer["cut"] for peer in self._peers), default=0)
-        running = any(peer["cut"] == latest != peer.get("measured") for peer in self._peers)
-        if self.joined and latest > self.cut == self.measured and not running:
+        if self.joined and latest > self.cut == self.measured and not self.running:
             # It missed that round, and would now measure the queue of those who have let go.
-            # A newcomer does join, to take their result for its first baseline.
+            # A newcomer with no baseline does join, to take their result for its first.
             self.cut, self.measured, self.found = latest, latest, {}
+
+    def catch_up(self) -> None:
+        """For a newcomer that has what the rounds so far have found."""
+        self.joined = max(self.joined, 1)
+        self.hear(self._peers)
 
     @property
     def calling(self) -> bool:
         """Whether a round has begun that this replica has not joined."""
         return any(peer["cut"] > self.cut for peer in self._peers)
+
+    @property
+    def running(self) -> bool:
+        """Whether another replica has yet to finish the latest round."""
+        latest = max((peer["cut"] for peer in self._peers), default=0)
+        return any(peer["cut"] == latest != peer.get("measured") for peer in self._peers)
 
     def join(self) -> None:
         """Joins the round that has begun, or begins one."""

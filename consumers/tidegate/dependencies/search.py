@@ -19,6 +19,7 @@ from tidegate.dependencies.joint import JointTrial
 from tidegate.dependencies.knee import Knee
 from tidegate.dependencies.probe import probe
 from tidegate.dependencies.replicas import Replicas
+from tidegate.dependencies.rounds import Report
 from tidegate.dependencies.trial import EVERY, Trial
 from tidegate.dependencies.window import BRIEF, LONG, SLACK, Window
 
@@ -54,6 +55,8 @@ class Search:
         self.wanted = self._peak = self._usual = float(gauge.limit)
         """The limit between experiments."""
         self.aim = Aim(gauge.curve)
+        self.joined_at = -math.inf
+        """When it began beside replicas that had found their limits already."""
         self._maximum = maximum
         self._gauge = gauge
         self._replicas = replicas
@@ -71,6 +74,14 @@ class Search:
         self._hold_until = self._probe_at = self._trial_at = self._revise_at = -math.inf
         self._steps = self._start()
         next(self._steps)
+
+    @property
+    def scores(self) -> Report:
+        """What a newcomer needs to take on the baseline, once that is known to hold no queue."""
+        base, last = self._base, self._gauge.last
+        if base and base.proven and last:
+            return {"baseline": round(base.score, 3), "loaded": round(last.score, 3)}
+        return {}
 
     def advance(self) -> None:
         self._watch_for_jam(self._gauge.calls)
@@ -126,11 +137,17 @@ class Search:
         while (window := (yield from self._gauge.watch(self._impressed))).hopeless:
             yield from self._halve(window)
         base = Baseline(window)
+        if self.baseline is None and (theirs := self._replicas.scores):
+            self.joined_at = self._gauge.now
+            if base.inherit(*theirs):
+                self._replicas.probes.catch_up()
+                self._probe_at = self._trial_at = self._gauge.now + _PROBE_EVERY
         yield from self._steer(base, window)
         return base, window
 
     def _impressed(self, window: Window) -> bool:
-        return window.error < 0.15 or window.samples > (2 if self._called else 50) or window.hopeless
+        awaited = self._called and self._replicas.probes.running
+        return window.error < 0.15 or window.samples > (2 if awaited else 50) or window.hopeless
 
     def _clear(self, base: Baseline, jam: Jam) -> Ticks[None]:
         """By Little's law, the dependency serves its rate times its unloaded latency at once."""
