@@ -5,7 +5,7 @@ from asyncio import CancelledError, timeout
 from collections.abc import Iterable
 
 from tidegate.errors import BrokerError
-from tidegate.history import MAX_TEXT_BYTES, NO_HISTORY, History
+from tidegate.history import MAX_TEXT_BYTES, SUSPECTED, History
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.state import State
 
@@ -60,8 +60,8 @@ class Histories:
                 _excuse(given_back)
                 given_back = []
         for message in suspects + given_back:
-            history = message.history or NO_HISTORY
-            message.history = history._replace(deaths=max(history.deaths, 1))
+            history = message.history
+            message.history = history._replace(deaths=max(history.deaths, 1)) if history else SUSPECTED
 
     async def give_back(self, messages: Iterable[RabbitMessage]) -> None:
         """Record that these come again through no fault of theirs."""

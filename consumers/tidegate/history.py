@@ -98,4 +98,4 @@ def _parse(value: Any, default: object) -> object:
 
 NO_HISTORY = History()
 SUSPECTED = History(deaths=1)
-"""For a message with nothing stored that a dead owner may have been running."""
+"""For a message with nothing stored that a dead owner may have been running. Known by identity."""

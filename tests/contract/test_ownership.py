@@ -45,7 +45,7 @@ async def test_a_crash_repeats_only_what_was_unsettled_a_second_before(rig):
 
     again = await (await successor(worker, ordered=True)).drain()
     assert bodies(again) == [b"0", b"4"]
-    assert again[0].history == SUSPECTED
+    assert again[0].history is SUSPECTED
 
 
 @pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "unordered"])

@@ -132,6 +132,10 @@ class Intake:
             self.holding.countdown = 0
             self.subscription.refill()
 
+    def mark_suspects(self, now: float) -> None:
+        if self.holding is not None and not self.holding.ending:
+            self._workers.suspects.mark_ahead(self.holding, self.window, now)
+
     def forget_released(self) -> None:
         """Drop the references to jobs that were set aside or given back."""
         self.settlement.forget_released()

@@ -40,6 +40,7 @@ class Pacing:
                 self._returned_at = now
                 count = min(screen.returns(intake.window.rate) for screen in intake.screens)
                 lanes.holding.assignment.return_costly(count)
+        intake.mark_suspects(now)
         self.resize(now)
 
     def resize(self, now: float) -> None:

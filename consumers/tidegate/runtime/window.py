@@ -11,6 +11,7 @@ _MOST_AHEAD = 500
 _LEAST_AT_ANY_LEVEL = 4
 # Shrinking may cost the adapter a new consumer, so it waits this long.
 _SHRINK_AFTER = 1.0
+_LONGEST_LEAD = 2.0
 
 
 class Window:
@@ -27,12 +28,18 @@ class Window:
         self.extra = 0.0
         """Added while the buffer is full of messages that cannot run."""
         self._passing = 0.0
+        self._lead = 0.0
         self._needed_at = -math.inf
 
     def measure(self, rate: float, diverted_rate: float) -> None:
         """Quick up and slower down, because too small a window would hide the rate that it holds back."""
         self.rate = max(rate, 0.8 * self.rate + 0.2 * rate)
         self._passing = max(diverted_rate, 0.8 * self._passing)
+        self._lead *= 0.95
+
+    def hold_for(self, seconds: float) -> None:
+        """Messages need this long in the buffer before they can run. Twice that lets the rate grow."""
+        self._lead = 2 * min(seconds, _LONGEST_LEAD)
 
     def widen(self, up_to: float) -> None:
         self.extra = max(self.extra, min(up_to, self.cap, max(_LEAST, 2 * self.extra)))
@@ -47,6 +54,7 @@ class Window:
 
         An adapter's read-ahead counts every held message, so those `recalled` from lanes come on top.
         """
+        least += int(share * self.rate * self._lead)
         # Long work is better left where another worker can take it.
         floor = _LEAST / max(1.0, mean_time)
         ahead = max(_LEAST_AT_ANY_LEVEL, share * max(floor, self.rate * _AHEAD, running / 2))
