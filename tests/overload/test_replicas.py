@@ -165,3 +165,12 @@ def test_a_newcomer_that_makes_different_calls_finds_a_baseline_of_its_own(secon
     newcomer.run(5, pool(1000, seconds))
     assert newcomer.adaptive.baseline == pytest.approx(seconds, rel=0.05)
     assert newcomer.adaptive.limit == 40
+
+
+def test_a_probe_soon_after_it_joined_does_not_set_a_newcomer_back():
+    first, newcomer = Caller(100), Caller(100)
+    together([first], 9)
+    limits = [limit for _, limit in together([first, newcomer], 5)]
+    full = limits.index(100)
+    assert min(limits[full:]) < 60
+    assert sum(limit < 90 for limit in limits[full:]) * TICK < 1.5

@@ -22,8 +22,6 @@ _CATCH_UP = 0.2
 
 However many join, that adds under a fifth to the load each heartbeat.
 """
-_NEW_FOR = 12.0
-"""Seconds. It may spend the first few in a probe."""
 
 
 class AdaptiveLimit:
@@ -83,7 +81,7 @@ class AdaptiveLimit:
         search = self._search
         mean = self._replicas.mean_limit if self._gauge.busy else None
         gap = min(max(mean / search.wanted, 0.5), 2) if mean else 1
-        if mean and gap > 1 and self._gauge.now - search.joined_at < _NEW_FOR:
+        if mean and gap > 1 and search.is_new:
             search.drift(min(1 + _CATCH_UP * (mean / search.wanted - 1), 2))
         else:
             search.drift(gap**_PULL)

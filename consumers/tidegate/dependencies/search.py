@@ -47,6 +47,8 @@ _TO_KNEE = 1.25
 """What replicas divide their limits by once they find thrashing, which explains the rest of 1.4x."""
 _CALMEST = 8
 """Times its own length between joint trials, once several have found the dependency unchanged."""
+_NEW_FOR = 12.0
+"""Seconds for which a replica that joins others is catching up. It may spend the first few in a probe."""
 
 
 class Search:
@@ -55,8 +57,6 @@ class Search:
         self.wanted = self._peak = self._usual = float(gauge.limit)
         """The limit between experiments."""
         self.aim = Aim(gauge.curve)
-        self.joined_at = -math.inf
-        """When it began beside replicas that had found their limits already."""
         self._maximum = maximum
         self._gauge = gauge
         self._replicas = replicas
@@ -71,7 +71,7 @@ class Search:
         self._false_alarm = False
         self._calm = 1
         self._stride = DOUBLE
-        self._hold_until = self._probe_at = self._trial_at = self._revise_at = -math.inf
+        self._hold_until = self._probe_at = self._trial_at = self._revise_at = self._joined_at = -math.inf
         self._steps = self._start()
         next(self._steps)
 
@@ -82,6 +82,11 @@ class Search:
         if base and base.proven and last:
             return {"baseline": round(base.score, 3), "loaded": round(last.score, 3)}
         return {}
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has just begun, beside replicas that had found their limits already."""
+        return self._gauge.now - self._joined_at < _NEW_FOR
 
     def advance(self) -> None:
         self._watch_for_jam(self._gauge.calls)
@@ -138,7 +143,7 @@ class Search:
             yield from self._halve(window)
         base = Baseline(window)
         if self.baseline is None and (theirs := self._replicas.scores):
-            self.joined_at = self._gauge.now
+            self._joined_at = self._gauge.now
             if base.inherit(*theirs):
                 self._replicas.probes.catch_up()
                 self._probe_at = self._trial_at = self._gauge.now + _PROBE_EVERY
@@ -176,6 +181,9 @@ class Search:
             self.baseline, before = base.seconds, window
             if not base.lossy(window):
                 self._peak = max(self._peak, self._sustained)
+            if self.is_new:
+                # An average would lag so far behind that a probe undid its growth.
+                self._usual = max(self._usual, min(window.limit, self.wanted))
             gauge.set(self._replicas.whole(self.wanted))
             window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             # After a stall the calls all end together. If most have not, they stand in a queue.
