@@ -18,13 +18,18 @@ from contextlib import (
 log = logging.getLogger("tidegate")
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
-_caught: set[signal.Signals] = set()
+_catching = False
+
+
+def _set_catching(catching: bool) -> None:
+    global _catching
+    _catching = catching
 
 
 def _let_child_be_terminated() -> None:
     """A forked child inherits the loop's handler but not the loop, so it would ignore SIGTERM."""
-    if signal.SIGTERM in _caught:
-        _caught.clear()
+    if _catching:
+        _set_catching(False)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
@@ -44,15 +49,15 @@ def on_first_signal(act: Callable[[], object]) -> Iterator[None]:
         act()
 
     with ExitStack() as stack:
-        for number in _SIGNALS:
-            # Only the main thread, on Unix, can catch signals.
-            with suppress(NotImplementedError, RuntimeError, ValueError):
+        # Only the main thread, on Unix, can catch signals.
+        with suppress(NotImplementedError, RuntimeError, ValueError):
+            for number in _SIGNALS:
                 before = signal.getsignal(number)
                 loop.add_signal_handler(number, on_signal)
-                _caught.add(number)
-                stack.callback(_caught.discard, number)
                 stack.callback(signal.signal, number, before)
                 stack.callback(loop.remove_signal_handler, number)
+            _set_catching(True)
+            stack.callback(_set_catching, False)
         yield
 
 
