@@ -16,6 +16,13 @@ class BrokerError(TidegateError):
     """The broker cannot be reached, or refused a request."""
 
 
+class TasksCancelled(TidegateError):
+    """Nothing starts the adapter's and the fleet's tasks again, so the worker cannot go on."""
+
+    def __init__(self) -> None:
+        super().__init__("Something cancelled Tidegate's own tasks, as a loop over asyncio.all_tasks() does")
+
+
 def describe(error: BaseException) -> str:
     """An error's type and where it was raised, for logs. Its text is left out: that may quote a payload."""
     theirs = [

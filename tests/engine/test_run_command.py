@@ -239,3 +239,10 @@ async def work():
 
 def test_a_handlers_forked_child_can_be_terminated(tmp_path):
     assert run_briefly(tmp_path, FORKING).stdout == "-15\n"
+
+
+def test_a_handler_that_cancels_every_other_task_ends_the_worker_with_one_error(tmp_path):
+    work = "async def work():\n    for task in asyncio.all_tasks() - {asyncio.current_task()}: task.cancel()"
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        run_briefly(tmp_path, work)
+    assert caught.value.stderr.splitlines()[1].startswith("Error: Something cancelled")

@@ -7,12 +7,13 @@ import threading
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from typing import Any
+lazy import asyncio
 lazy import logging
 
 import typer
 
 from tidegate.cli.loading import run_async
-from tidegate.errors import TidegateError, describe
+from tidegate.errors import TasksCancelled, TidegateError, describe
 
 # Seconds that tasks and threads get to end once the app has stopped. Their messages are given back already.
 _LINGER = 3.0
@@ -35,7 +36,10 @@ def run_to_exit(work: Coroutine[Any, Any, None]) -> None:
                 _exit_now(failure)
 
     with ExitStack() as closed:
-        run_async(main())
+        try:
+            run_async(main())
+        except asyncio.CancelledError:
+            raise TasksCancelled from None
 
 
 def _exit_now(failure: BaseException | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tidegate.errors import BrokerError
+from tidegate.errors import BrokerError, TasksCancelled
 from tidegate.operations.findings import Kind, explain, kind_of
 from tidegate.operations.replay_plan import ReplayPlan, store
 from tidegate.operations.throttle import Throttle
@@ -54,6 +54,8 @@ async def run(
     await engine.subscribe(intake, wanted)
     try:
         while not report.complete:
+            if engine.workers.torn_down:
+                raise TasksCancelled
             report = _counted(await _look(engine, intake, report), intake, engine.clock.now() - began)
             on_progress(report)
             if not report.complete:

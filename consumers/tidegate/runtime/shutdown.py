@@ -15,6 +15,8 @@ from contextlib import (
     suppress,
 )
 
+from tidegate.errors import TasksCancelled
+
 log = logging.getLogger("tidegate")
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
@@ -85,4 +87,6 @@ async def run_until(stop: asyncio.Event, running: AbstractAsyncContextManager[No
         except TimeoutError:
             if not starting.expired():
                 raise
-        await stop.wait()
+        await asyncio.wait([watch])
+        if watch.cancelled():
+            raise TasksCancelled

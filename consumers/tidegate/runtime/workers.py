@@ -60,9 +60,13 @@ class Workers:
     @property
     def torn_down(self) -> bool:
         """Whether every task has been cancelled at once, as when `asyncio.run` ends around a running app."""
-        return self._canary is not None and self._canary.cancelling() > 0
+        return self._canary is not None and self._canary.cancelling() > 0 and not self.closed
 
     def add(self, route: Route, settlement: Settlement) -> None:
+        if self._canary is None:
+            self._canary = self.loop.create_task(
+                asyncio.Event().wait(), name="tidegate-canary", eager_start=False
+            )
         self.settlements[route] = settlement
         for bulkhead in route.bulkheads:
             bulkhead.on_room = self.wake
@@ -150,10 +154,6 @@ class Workers:
         self.wake()
 
     def _hire(self) -> None:
-        if self._canary is None:
-            self._canary = self.loop.create_task(
-                asyncio.Event().wait(), name="tidegate-canary", eager_start=False
-            )
         worker = Worker(self, self.context.copy())
         self._all[worker] = None
         worker.task.add_done_callback(partial(self._retire, worker))

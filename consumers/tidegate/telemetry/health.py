@@ -21,6 +21,8 @@ def why_not_alive(engine: Engine | None) -> str | None:
     """What only a restart would mend, or `None`. A restart mends neither a broker nor a dependency."""
     if engine is None:
         return None
+    if engine.workers.torn_down:
+        return "something has cancelled the worker's own tasks"
     if (still := stood_still(engine)) > _DEAD_AFTER:
         return f"the event loop has stood still for {still:.0f} s"
     stuck = [route for route in list(engine.routes) if _is_stuck(engine, route)]
