@@ -139,6 +139,20 @@ class Wire(AsyncioConnection):
         if self._transport is not None or not (self.is_closed or self._opened):
             self._terminate_stream(error)
 
+    def _adapter_connect_stream(self) -> None:
+        """If a socket cannot be made, as with no descriptor left, pika would wait for it for ever."""
+        super()._adapter_connect_stream()
+        workflow: Any = self._connection_workflow
+        try_next = workflow._try_next_resolved_address
+
+        def try_next_or_fail() -> None:
+            try:
+                try_next()
+            except OSError as error:
+                workflow._on_connector_done(error)
+
+        workflow._try_next_resolved_address = try_next_or_fail
+
     def _on_data_available(self, data_in: bytes) -> None:
         if not self._opened:
             super()._on_data_available(data_in)

@@ -8,7 +8,8 @@ import socket
 import pytest
 from pika.adapters.utils.connection_workflow import AMQPConnector
 
-from tests.rigs import Proxy
+from tests.rigs import Proxy, eventually
+from tests.rigs.descriptors import no_descriptors
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq import connector
 
@@ -100,3 +101,13 @@ async def test_a_reset_just_after_the_tcp_handshake_fails_that_attempt_at_once(r
     await cut(proxy, broker)
     assert "not connected. Still trying" in caplog.text
     assert "Traceback" not in caplog.text
+
+
+async def test_reconnecting_outlasts_a_lack_of_file_descriptors(rig, caplog):
+    proxy = await rig.proxy()
+    broker = rig.broker(proxy.url)
+    await broker.connect(rig.group)
+    with no_descriptors():
+        proxy.cut()
+        await eventually(lambda: "Too many open files. Still trying" in caplog.text, "a failed attempt", 5)
+    await broker._connector.ready()
