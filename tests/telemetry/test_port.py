@@ -10,6 +10,7 @@ import pytest
 
 from tests.brokers.ports import HOST, free_port, is_listening
 from tests.rigs import on
+from tests.rigs.descriptors import no_descriptors
 from tests.rigs.waiting import eventually
 from tests.telemetry.support import Scrape, forever, get, request
 from tidegate import App, Level
@@ -193,3 +194,17 @@ async def test_idle_connections_cannot_take_unbounded_threads(app, port):
                 return request(port, "/healthz") == OK
 
         await eventually(served)
+
+
+async def test_it_waits_for_a_free_descriptor_without_spinning(app, port, monkeypatch):
+    tries, accept = [], socket.socket.accept
+    monkeypatch.setattr(socket.socket, "accept", lambda self: tries.append(None) or accept(self))
+    app.handler("s")(forever)
+    async with app.running():
+        with socket.socket() as client, no_descriptors():
+            client.connect((HOST, port))
+            await eventually(lambda: tries)
+            await asyncio.sleep(0.2)
+            count = len(tries)
+        assert await get(port, "/healthz") == OK
+    assert count < 50

@@ -1,9 +1,11 @@
 """The read-only HTTP port. It has threads of its own, so that it answers while the event loop is blocked."""
 
+import errno
 import logging
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
@@ -21,6 +23,7 @@ log = logging.getLogger("tidegate")
 _PROBES = {"/healthz": why_not_alive, "/readyz": why_not_ready}
 # Closing the port waits this long at most, where shutting its socket does not end the poll.
 _POLL = 1.0
+_ACCEPT_PAUSE = 0.1
 # Each connection has a thread. Scrapers and probes need a handful.
 MOST_CONNECTIONS = 64
 
@@ -58,6 +61,15 @@ class Port(ThreadingTCPServer):
             self.socket.shutdown(socket.SHUT_RD)
         self.shutdown()
         self.server_close()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError as error:
+            # The connection stays in the queue, so the server would spin and take the GIL from the loop.
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                time.sleep(_ACCEPT_PAUSE)
+            raise
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         self._connections.add(request)
