@@ -246,3 +246,20 @@ def test_a_handler_that_cancels_every_other_task_ends_the_worker_with_one_error(
     with pytest.raises(subprocess.CalledProcessError) as caught:
         run_briefly(tmp_path, work)
     assert caught.value.stderr.splitlines()[1].startswith("Error: Something cancelled")
+
+
+def error_of(folder, script):
+    """All that a shell script says, in which `tidegate` runs with buffered output and fails."""
+    (folder / "worker.py").write_text(APP.format(parameters="body: bytes"))
+    env = os.environ | {"TIDEGATE_BROKER": "memory://", "PYTHONUNBUFFERED": ""}
+    command = ["sh", "-c", f'tidegate() {{ "$0" -m tidegate "$@"; }}; {script}', sys.executable]
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=30)
+    assert result.returncode == 1
+    return result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("arguments", ["--help", "check worker --json"])
+def test_a_full_disk_gives_one_line(tmp_path, arguments):
+    said = error_of(tmp_path, f"tidegate {arguments} >/dev/full")
+    assert said == "Error: Cannot write the output: No space left on device\n"

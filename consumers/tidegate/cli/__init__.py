@@ -1,5 +1,6 @@
 """The `tidegate` command. Each command imports what it needs when it runs, so that help comes at once."""
 
+import errno
 import io
 import os
 import sys
@@ -29,8 +30,10 @@ cli = typer.Typer(
 
 
 @cli.callback()
-def _tidegate() -> None:
+def _tidegate(context: typer.Context) -> None:
     """Run Kafka and RabbitMQ handlers as fast as the systems behind them can bear, and no faster."""
+    # Python's own flush at exit comes too late for a failure to be handled.
+    context.call_on_close(sys.stdout.flush)
 
 
 for command in demo, simulate, run, check, top:
@@ -55,3 +58,9 @@ def main() -> None:
         cli()
     except TidegateError as error:
         sys.exit(f"Error: {inert(str(error))}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Or Python would try again at exit to write what is left in the buffer.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(f"Error: Cannot write {inert(str(error.filename or 'the output'))}: {error.strerror}")
