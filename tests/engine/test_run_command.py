@@ -263,3 +263,8 @@ def error_of(folder, script):
 def test_a_full_disk_gives_one_line(tmp_path, arguments):
     said = error_of(tmp_path, f"tidegate {arguments} >/dev/full")
     assert said == "Error: Cannot write the output: No space left on device\n"
+
+
+def test_a_deleted_directory_gives_one_line(tmp_path):
+    said = error_of(tmp_path, "mkdir gone; cd gone; rmdir ../gone; tidegate run worker")
+    assert said == "Error: The current directory has been deleted: change to the app's\n"

@@ -37,10 +37,11 @@ def load_app(name: str, config: Path | None = None, **overrides: Any) -> App:
         raise ConfigError(f"APP is module:attribute, such as billing:app, not {name!r}")
     # Before the app's folder is on the import path, where its `queue.py` would replace Python's.
     importlib.import_module("tidegate.app")
-    if is_path:
-        module = _import_file(module_name, Path(location).resolve().parent)
-    else:
-        module = _import(module_name, Path.cwd())
+    try:
+        folder = Path(location).resolve().parent if is_path else Path.cwd()
+    except FileNotFoundError:
+        raise ConfigError("The current directory has been deleted: change to the app's") from None
+    module = _import_file(module_name, folder) if is_path else _import(module_name, folder)
     # A `dictConfig` in the app's module disables the loggers that exist by then, which ours do.
     log = logging.getLogger("tidegate")
     for each in log, *log.getChildren():
