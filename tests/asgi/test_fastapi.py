@@ -47,6 +47,16 @@ async def test_a_refusal_is_a_problem_with_a_spread_out_retry_after(app, client)
     assert waits <= set(range(4, 13))
 
 
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter is deprecated")
+async def test_routes_leave_out_the_root_path_of_fastapi(app, gate):
+    gate.route("/report", priority="optional")
+    transport = httpx.ASGITransport(gate.middleware(FastAPI(root_path="/v1")))
+    async with Harness(app) as harness, httpx.AsyncClient(transport=transport, base_url="http://t") as client:
+        harness.force_level("degraded")
+        codes = [(await client.get(path)).status_code for path in ("/v1/report", "/report", "/v1/other")]
+    assert codes == [503, 503, 404]
+
+
 async def test_uncaught_overloads_become_503_and_other_errors_stay(app, gate, api, client):
     db = app.dependency("db", max_concurrency=1)
 

@@ -97,10 +97,11 @@ class Gate(Collector):
 
     def middleware(self, app: Application) -> Application:
         """Wrap an ASGI application. For FastAPI and Starlette: `api.add_middleware(gate.middleware)`."""
+        root = http.own_root(app)
 
         async def admit(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "http":
-                await self._serve(app, scope, receive, send)
+                await self._serve(app, root, scope, receive, send)
             else:
                 await app(scope, receive, send)
 
@@ -142,8 +143,10 @@ class Gate(Collector):
                 family.add_metric((group, text, rule.options.priority, str(decision)), rule.counts[decision])
         yield family
 
-    async def _serve(self, application: Application, scope: Scope, receive: Receive, send: Send) -> None:
-        method, path = scope["method"], http.route_segments(scope)
+    async def _serve(
+        self, application: Application, root: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        method, path = scope["method"], http.route_segments(scope, root)
         if any(pattern.matches(method, path) for pattern in self._spare):
             await application(scope, receive, send)
             return

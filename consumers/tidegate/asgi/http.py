@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
@@ -33,9 +34,15 @@ def segments(path: str) -> list[str]:
     return [segment for segment in path.split("/") if segment]
 
 
-def route_segments(scope: Scope) -> list[str]:
+def own_root(application: Application) -> str:
+    """The prefix that FastAPI puts in the scope once it has a request. Quart's `root_path` is a folder."""
+    fastapi = sys.modules.get("fastapi")
+    return application.root_path if fastapi and isinstance(application, fastapi.FastAPI) else ""
+
+
+def route_segments(scope: Scope, own_root: str) -> list[str]:
     """The path as the application's routes spell it, without the prefix that it is served under."""
-    path, root = segments(scope["path"]), segments(scope.get("root_path", ""))
+    path, root = segments(scope["path"]), segments(own_root or scope.get("root_path", ""))
     return path[len(root) :] if path[: len(root)] == root else path
 
 
