@@ -156,7 +156,7 @@ class Settlement:
             self._tally.trouble(Reason.PARKING_BUDGET, None)
 
     def survived(self, job: Job) -> None:
-        """A suspect's assignment ended while it ran. Its mark may stay stored, but nothing died."""
+        """A suspect's run is over, and nothing died. Its mark stays stored if it is never settled here."""
         self._survivors[_identity(job)] = True
         if len(self._survivors) > _SURVIVORS_KEPT:
             del self._survivors[next(iter(self._survivors))]

@@ -82,9 +82,8 @@ class Suspects:
         finally:
             if isolation is not None:
                 isolation.cancel()
-            if job.holding.ending:
-                for one in marks:
-                    survived(one)
+            for one in marks:
+                survived(one)
 
     def _can_mark(self, job: Job) -> bool:
         waiting = job.history is SUSPECTED and not job.busy and job in job.holding.held
