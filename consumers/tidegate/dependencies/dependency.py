@@ -97,6 +97,7 @@ class Dependency:
 
 class Call:
     _place: Place
+    _timer: asyncio.TimerHandle
 
     def __init__(
         self, dependency: Dependency, priority: Priority | None, wait: float | EllipsisType | None
@@ -120,13 +121,17 @@ class Call:
         await self._begin(asyncio.current_task())
         WITHIN.set((*self._outer, self._place))
         if (timeout := self._bulkhead.settings.timeout) is not None:
-            self._timeout = await asyncio.timeout(timeout).__aenter__()
+            self._timeout = await asyncio.timeout(None).__aenter__()
+            self._timer = self._governor.loop.call_later(
+                timeout, self._expire, timeout, self._governor.stalled
+            )
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
             if self._timeout is not None:
+                self._timer.cancel()
                 await self._timeout.__aexit__(kind, error, trace)
         except TimeoutError as timed_out:
             error = timed_out
@@ -200,6 +205,16 @@ class Call:
             raise asyncio.CancelledError
         self._started = clock.now()
         self._place = Place(bulkhead, owner, self._started)
+
+    def _expire(self, length: float, stalled_before: float) -> None:
+        """While the loop stood still the call could not finish, so it gets that time again."""
+        assert self._timeout is not None
+        governor = self._governor
+        stalled = governor.stalled_by(governor.clock.now())
+        if (owed := min(length, stalled - stalled_before)) > 0:
+            self._timer = governor.loop.call_later(owed, self._expire, owed, stalled)
+        else:
+            self._timeout.reschedule(0)
 
     def _around(self, owner: object) -> list[Place]:
         return [place for place in self._outer if place.owner is owner]

@@ -61,6 +61,8 @@ class Governor:
         self.before_tick: list[Callable[[float], None]] = []
         self.after_tick: list[Callable[[float], None]] = []
         self.ticked_at = self.clock.now()
+        self.stalled = 0.0
+        """Seconds for which the loop had stood still by the latest tick, in all."""
         self._quiet_until = -math.inf
         self._signals: dict[str, DependencySignals] = {}
         self._process = (
@@ -121,6 +123,11 @@ class Governor:
                     return f"{subject}: other workers"
         return Reason.OPERATOR if level else ""
 
+    def stalled_by(self, now: float) -> float:
+        """`stalled`, with a standstill that has only just ended. A shorter lag than a tick is none."""
+        lag = now - self.ticked_at - TICK
+        return self.stalled + lag if lag > TICK else self.stalled
+
     def close(self) -> None:
         self._timer.cancel()
         for reader in self._readers:
@@ -129,6 +136,7 @@ class Governor:
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK, self._tick)
         now = self.clock.now()
+        self.stalled = self.stalled_by(now)
         lag, self.ticked_at = max(0.0, now - self.ticked_at - TICK), now
         self._ticks += 1
         for step in self.before_tick:

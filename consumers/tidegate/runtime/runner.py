@@ -62,7 +62,7 @@ class Run:
             first = min(reversed(blocks), key=lambda block: block.deadline, default=None)
             self.interrupted = (first.bulkhead, first.started) if first else None
             if not runner.timed_out:
-                run_ends = runner.started + self._waited + self._job.route.settings.timeout
+                run_ends = runner.started + runner.excused + self._waited + self._job.route.settings.timeout
                 runner.deadline = min(run_ends, first.deadline if first else math.inf)
 
     def call_succeeded(self, bulkhead: Bulkhead) -> None:
@@ -92,6 +92,13 @@ class Runner:
         self._pool = pool
         self._run: Run | None = None
         self._stamp = 0
+        self._excused = math.nan, 0.0
+
+    @property
+    def excused(self) -> float:
+        """Seconds for which the loop has stood still during this job."""
+        started, seconds = self._excused
+        return seconds if started == self.started else 0.0
 
     @property
     def level(self) -> Level | None:
@@ -123,6 +130,11 @@ class Runner:
         if self._run is None and self.job is not None:
             self._run = Run(self, self.job)
         return self._run
+
+    def excuse(self, seconds: float) -> None:
+        # Kept with the job's start, so that no job has to clear it.
+        self._excused = self.started, self.excused + seconds
+        self.deadline += seconds
 
     def time_out(self) -> None:
         """A thread cannot be stopped, so it keeps its key and permits; only its dependency hears at once."""

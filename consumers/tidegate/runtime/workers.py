@@ -180,6 +180,7 @@ class Workers:
             if runner.job is not None:
                 if self._watch is None:
                     self._arm_watch()
-                runner.deadline += stood_still
+                if stood_still:
+                    runner.excuse(stood_still)
                 if now >= runner.deadline and not runner.revoked:
                     runner.time_out()
