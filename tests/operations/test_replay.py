@@ -231,3 +231,17 @@ async def test_a_replay_opens_only_a_port_of_its_own(rig, monkeypatch):
         await app.replay(source)
         await app.replay(source, metrics="127.0.0.1:9465")
     assert opened == [("127.0.0.1", 9465)]
+
+
+@pytest.mark.parametrize("rig_kind", ["kafka", pytest.param("rabbitmq", marks=pytest.mark.soak)])
+async def test_progress_goes_on_over_a_slow_link_and_says_what_it_waits_for(rig):
+    source, proxy, notes = await rig.source(), await rig.proxy(100_000), []
+    queue = None if rig.partitioned else await rig.source()
+    await rig.produce(queue or source, [random.randbytes(180_000)])
+    app = App(rig.broker(proxy.url), group=rig.group)
+
+    @app.handler(source)
+    async def handle(body: bytes): ...
+
+    await app.replay(source, queue=queue, on_progress=lambda report: notes.append(report.waiting))
+    assert notes.count("Waiting for messages to arrive from the broker.") >= 2, notes

@@ -100,7 +100,7 @@ def _of_source(status: Status, source: SourceStatus, orders: Mapping[str, Order]
     elif source.held:
         yield "flowing", "Nothing holds it back: messages start as they arrive."
     elif source.backlog:
-        yield "delayed", "Nothing is due: what waits on the broker was delayed, or has only just arrived."
+        yield "delayed", "The worker holds nothing: what waits on the broker was delayed, or is on its way."
     elif source.backlog is None:
         yield IDLE, "The worker holds nothing, and the broker has not said what waits there. Ask again."
     else:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tidegate.errors import BrokerError, TasksCancelled
-from tidegate.operations.findings import Kind, explain, kind_of
+from tidegate.operations.findings import IDLE, Kind, explain, kind_of
 from tidegate.operations.replay_plan import ReplayPlan, store
 from tidegate.operations.throttle import Throttle
 from tidegate.operations.wire import Question
@@ -52,19 +52,27 @@ async def run(
     began = engine.clock.now()
     report = ReplayReport(wanted.name, plan.total, plan.total)
     await engine.subscribe(intake, wanted)
+    # On a slow link the broker's count comes behind the messages, and progress must not wait for it.
+    counting = asyncio.create_task(_recounted(intake, report, 0), eager_start=False)
     try:
         while not report.complete:
+            await asyncio.wait([counting], timeout=2 * _LOOK_EVERY)
             if engine.workers.torn_down:
                 raise TasksCancelled
-            report = _counted(await _look(engine, intake, report), intake, engine.clock.now() - began)
+            elapsed = engine.clock.now() - began
+            if counting.done():
+                report = _counted(counting.result(), intake, elapsed)
+                counting = asyncio.create_task(_recounted(intake, report, _LOOK_EVERY), eager_start=False)
+            else:
+                report = _estimated(report, intake, elapsed)
+            report = replace(report, waiting=_waiting(engine, intake, plan, report))
             on_progress(report)
-            if not report.complete:
-                await asyncio.sleep(_LOOK_EVERY)
     except asyncio.CancelledError:
         await intake.revoke(engine.settings.grace)
-        last = _counted(report, intake, engine.clock.now() - began)
-        on_progress(replace(last, remaining=max(0, last.remaining - (last.handled - report.handled))))
+        on_progress(_estimated(report, intake, engine.clock.now() - began))
         raise
+    finally:
+        counting.cancel()
     try:
         await store(engine.broker, replace(plan, complete=True))
     except BrokerError as error:
@@ -72,10 +80,11 @@ async def run(
     return report
 
 
-async def _look(engine: Engine, intake: Intake, report: ReplayReport) -> ReplayReport:
+async def _recounted(intake: Intake, report: ReplayReport, after: float) -> ReplayReport:
     def held() -> int:
         return len(intake.holding.held) + len(intake.undecoded) if intake.holding else 0
 
+    await asyncio.sleep(after)
     assert intake.subscription is not None
     holding, held_before, offered = intake.holding, held(), intake.offered
     with suppress(BrokerError):
@@ -86,10 +95,23 @@ async def _look(engine: Engine, intake: Intake, report: ReplayReport) -> ReplayR
             remaining = backlog + held()
             total = max(report.total, remaining)
             report = replace(report, total=total, remaining=remaining, complete=quiet and not backlog)
+    return report
+
+
+def _waiting(engine: Engine, intake: Intake, plan: ReplayPlan, report: ReplayReport) -> str:
     if intake.holding is None and not intake.tally.troubles:
-        return replace(report, waiting="Waiting for the broker to hand over the range.")
+        return "Waiting for the broker to hand over the range."
     finding = explain(engine, status(engine), {}, Question(source=intake.name))
-    return replace(report, waiting=finding.text if finding and kind_of(finding) is not Kind.CLEAR else "")
+    none_delayed = not (plan.resumed or report.deferred)
+    if finding and finding.reason in ("delayed", IDLE) and none_delayed and report.remaining:
+        return "Waiting for messages to arrive from the broker."
+    return finding.text if finding and kind_of(finding) is not Kind.CLEAR else ""
+
+
+def _estimated(report: ReplayReport, intake: Intake, elapsed: float) -> ReplayReport:
+    """With what was handled since `report` taken off the broker's last count."""
+    later = _counted(report, intake, elapsed)
+    return replace(later, remaining=max(0, report.remaining - (later.handled - report.handled)))
 
 
 def _counted(report: ReplayReport, intake: Intake, elapsed: float) -> ReplayReport:
