@@ -96,6 +96,7 @@ figures = [
     "goodput_error",
     "verdicts",
     "place",
+    "struck",
 ]
 names = st.sampled_from([*figures, *(f"trial_{name}" for name in figures), "other"])
 peers = st.lists(st.dictionaries(names, numbers | st.integers(0, 3)), max_size=3)
@@ -269,3 +270,16 @@ def test_a_slow_spell_that_has_passed_is_not_waited_out():
     limits = caller.run(4, pool(1000))
     assert min(limits) <= 3
     assert max(limits[20:]) >= 50
+
+
+def test_a_queue_that_only_cache_misses_stand_in_stays_short():
+    caller, random, free_at = Caller(), Random(0), [0.0] * 5
+
+    def answer(_):
+        if random.random() > 0.1:
+            return 0.002, True
+        worker = free_at.index(min(free_at))
+        free_at[worker] = max(free_at[worker], caller.now) + random.lognormvariate(math.log(0.2), 0.4)
+        return free_at[worker] - caller.now, True
+
+    assert 5 <= median(caller.run(120, answer)[600:]) <= 12

@@ -23,6 +23,8 @@ LONG = 1.5
 BRIEF = 0.5
 """Seconds. Most stalls, such as a collection of garbage, are over sooner."""
 _MANY = 100
+_SKEW = 2.5
+"""The most that the mean may be over the score. One call in ten costing 20 times more makes it 1.9."""
 _DOUBT = 0.5
 """Variance of an imagined extra call, so that a few calls that happen to agree prove little."""
 
@@ -57,7 +59,7 @@ class Window:
         self.samples = 0
         self.pooled: tuple[float, float] | None = None
         """The `score` and `error` of these calls together with other replicas'."""
-        self._fourth_roots = self._roots = self._sum = self._squares = 0.0
+        self._fourth_roots = self._roots = self._sum = self._squares = self._slowest = 0.0
 
     def add(self, calls: Calls, now: float) -> None:
         latencies = thinned(calls.latencies)
@@ -71,6 +73,7 @@ class Window:
         self._roots += sum(roots)
         self._fourth_roots += sum(map(math.sqrt, roots))
         self._sum += sum(latencies)
+        self._slowest = max([self._slowest, *latencies])
         self._squares += math.hypot(*latencies) ** 2
 
     @property
@@ -82,9 +85,9 @@ class Window:
         """The logarithm of typical latency, which is the mean of fourth roots, to the fourth.
 
         A plain mean lets a few dear calls hide a queue in front of all the others. A median misses a
-        queue that only the cache misses stand in.
+        queue that only the cache misses stand in. So do fourth roots, once misses take most of the time.
         """
-        return self.pooled[0] if self.pooled else math.log(self._typical + SLACK)
+        return self.pooled[0] if self.pooled else math.log(max(self._typical, self._skewed) + SLACK)
 
     @property
     def error(self) -> float:
@@ -98,6 +101,8 @@ class Window:
         """Of the score of one call."""
         if not self._roots:
             return 0.0
+        if self._skewed > self._typical:
+            return self.tail - 1
         spread = self._roots * self.samples / self._fourth_roots**2 - 1
         return spread * (4 * self._typical / (self._typical + SLACK)) ** 2
 
@@ -172,6 +177,11 @@ class Window:
     @property
     def _typical(self) -> float:
         return (self._fourth_roots / self.samples) ** 4 if self.samples else 0.0
+
+    @property
+    def _skewed(self) -> float:
+        """The slowest call is left out, because one alone is no queue."""
+        return (self._sum - self._slowest) / self.samples / _SKEW if self.samples else 0.0
 
     def _standard_error(self, variance: float) -> float:
         if self.samples < 2:
