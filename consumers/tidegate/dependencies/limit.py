@@ -5,9 +5,12 @@ import math
 
 from tidegate.dependencies.calls import Calls
 from tidegate.dependencies.gauge import Gauge
+from tidegate.dependencies.hung import Hung
+from tidegate.dependencies.outage import Outage
 from tidegate.dependencies.replicas import Replicas
 from tidegate.dependencies.rounds import Report
 from tidegate.dependencies.search import Search
+from tidegate.dependencies.wall import Wall
 
 log = logging.getLogger("tidegate")
 
@@ -25,10 +28,14 @@ However many join, that adds under a fifth to the load each heartbeat.
 
 
 class AdaptiveLimit:
-    def __init__(self, maximum: int) -> None:
+    def __init__(self, maximum: int, name: str = "") -> None:
         self.limit = min(INITIAL, maximum)
+        self._name = name
         self._maximum = maximum
         self._gauge = Gauge(self.limit)
+        self._outage = Outage(self._gauge, self.limit)
+        self._wall = Wall()
+        self._hung = Hung()
         self._replicas = Replicas()
         self._search = Search(self._gauge, self._replicas, maximum)
 
@@ -43,13 +50,22 @@ class AdaptiveLimit:
         return self._gauge.latency
 
     def update(self, calls: Calls, now: float) -> None:
-        self._gauge.feed(calls, now)
+        gauge, hung = self._gauge, self._hung
+        found = hung.watch(calls, now, gauge.span)
+        gauge.feed(hung.without(calls), now)
+        if found:
+            log.warning(
+                "%d calls to %r hang while newer ones succeed. Give it a timeout", hung.count, self._name
+            )
+            # The limit may have grown to make up for them.
+            self._search.resume(min(INITIAL, gauge.limit), 0)
+        self._watch_for_outage()
         try:
             self._search.advance()
         except Exception:
             log.exception("The search for a concurrency limit failed, and begins again")
             self._search.restart()
-        self.limit = self._gauge.limit
+        self.limit = min(max(gauge.limit + hung.count, hung.scouting), self._maximum)
 
     def share(self) -> Report:
         """What other replicas need to know. One that leaves its limit unused takes no part."""
@@ -57,15 +73,18 @@ class AdaptiveLimit:
             return {}
         wanted = self._search.wanted
         report = self._replicas.share() | {"verdicts": self._search.aim.verdicts} | self._search.scores
+        if self._outage.struck:
+            report["struck"] = 1
         return report if wanted >= self._maximum else report | {"limit": wanted}
 
     @property
     def news(self) -> object:
-        """Changes when other replicas should hear from it at once: at its first work, and in rounds.
+        """Changes when other replicas should hear from it at once: at first work, in rounds, and at a wall.
 
         Bursts of work make it busy and idle by turns, which can wait for a regular beat.
         """
-        return self._gauge.saturated_at > -math.inf, self._replicas.probes.steps, self._replicas.trials.steps
+        rounds = self._replicas.probes.steps, self._replicas.trials.steps
+        return self._gauge.saturated_at > -math.inf, rounds, self._outage.struck
 
     def hear(self, peers: list[Report]) -> None:
         replicas, search, shared = self._replicas, self._search, bool(self._replicas)
@@ -85,3 +104,19 @@ class AdaptiveLimit:
             search.drift(min(1 + _CATCH_UP * (mean / search.wanted - 1), 2))
         else:
             search.drift(gap**_PULL)
+
+    def _watch_for_outage(self) -> None:
+        outage, wall = self._outage, self._wall
+        outage.watch()
+        if wall.follow(outage, self._gauge.now, others_struck=any(self._replicas.heard("struck"))):
+            text = "Calls to %r all failed again just after its limit rose to %d. Keeping to %d for %g s"
+            log.warning(text, self._name, outage.high, wall.most, wall.rest)
+        self._search.maximum = int(min(self._maximum, wall.most))
+        if outage.over:
+            self._gauge.span = outage.span
+            self._outage = Outage(self._gauge, outage.usual)
+            regain = outage.usual / 2
+            start = min(INITIAL, regain)
+            # Calls that timed out may have left work in a queue. A quota's short pause is better crept up to.
+            if not (outage.timed_out or (outage.pushed_back and self.limit >= start)):
+                self._search.resume(start, regain)

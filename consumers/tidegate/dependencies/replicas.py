@@ -20,6 +20,7 @@ _RANGES = {
     "measured": _COUNT,
     "verdicts": _COUNT,
     "place": (0, 1),
+    "struck": (0, 1),
     "limit": (1, 1e6),
     "baseline": (-20, 20),
     "loaded": (-20, 20),

@@ -57,7 +57,8 @@ class Search:
         self.wanted = self._peak = self._usual = float(gauge.limit)
         """The limit between experiments."""
         self.aim = Aim(gauge.curve)
-        self._maximum = maximum
+        self.maximum = maximum
+        """It falls while a wall stands."""
         self._gauge = gauge
         self._replicas = replicas
         self._base: Baseline | None = None
@@ -68,6 +69,8 @@ class Search:
         self._grew_from = 0.0
         self._fell_from = 0.0
         """The limit that held a knee until calls were lost. Short of it, growth is as for any dependency."""
+        self._regain = 0.0
+        """Half of the limit before an outage. Up to it, only a proven queue stops growth."""
         self._false_alarm = False
         self._calm = 1
         self._stride = DOUBLE
@@ -94,6 +97,18 @@ class Search:
 
     def restart(self) -> None:
         self._steps, self._base = self._start(), None
+
+    def resume(self, limit: float, regain: float) -> None:
+        """Climbs anew from `limit`, unless a jam is being cleared. At 1, calls are too few to go by."""
+        if self.baseline is not None and self._base is None:
+            return
+        self._replicas.probes.finish()
+        self._replicas.trials.finish()
+        self.move_to(limit)
+        self._regain, self._stride, self._grew_from, self._hold_until = regain, DOUBLE, 0, -math.inf
+        base, last = self._base, self._gauge.last
+        self._steps = self._run(base, last) if base and last else self._start()
+        self._gauge.unsettle(0)
 
     def move_to(self, limit: float) -> None:
         self.wanted = self._peak = self._usual = self._bounded(limit)
@@ -184,6 +199,7 @@ class Search:
             if self.is_new:
                 # An average would lag so far behind that a probe undid its growth.
                 self._usual = max(self._usual, min(window.limit, self.wanted))
+            self.wanted = self._bounded(self.wanted)
             gauge.set(self._replicas.whole(self.wanted))
             window = yield from gauge.watch(lambda seen: self._decisive(base, seen))
             # After a stall the calls all end together. If most have not, they stand in a queue.
@@ -216,7 +232,9 @@ class Search:
         grew_from, self._grew_from = self._grew_from, 0
         # A first impression is of the calls that end first, so it errs low.
         doubt = target if unmoved else base.error if grew_from and not base.proven else 0
-        may_grow = window.limit < self._maximum and now >= self._hold_until
+        may_grow = window.limit < self.maximum and now >= self._hold_until
+        if base.lossy(window) or base.compare(window) > 0 or self.wanted >= min(self._regain, self.maximum):
+            self._regain = 0
         if self.aim.knee and (window.hopeless or base.lossy(window)):
             self._fell_from = self._fell_from or self.wanted
         if self._replicas and self.aim.agree(self._replicas.heard("verdicts"), window):
@@ -239,13 +257,15 @@ class Search:
                 base.learn(window)  # One call at a time stands in no queue of ours.
             elif over > DOUBLE:
                 yield from self._probe(base, window, window.used * math.exp(target - over))
+        elif self._regain:
+            self._grow(self.maximum)
         elif self.aim.knee and self.wanted < self._fell_from and over < target / 2:
             if may_grow:
                 self._grow(self._fell_from)
         elif self.aim.knee:
             yield from self._hold(base, window, self.aim.knee, may_grow=may_grow)
         elif may_grow and over < min(target / 2 + doubt, target):
-            self._grow(self._maximum)
+            self._grow(self.maximum)
         else:
             yield from self._keep(base, window, grew_from)
 
@@ -288,7 +308,7 @@ class Search:
             self.aim.doubt()
 
     def _try(self, base: Baseline, window: Window) -> Ticks[None]:
-        trial = Trial(self._gauge, base, window, self._maximum)
+        trial = Trial(self._gauge, base, window, self.maximum)
         if (yield from trial.finds_room()):
             self.aim.reset()
             self._stride = TARGET
@@ -299,7 +319,7 @@ class Search:
 
     def _try_together(self, base: Baseline) -> Ticks[None]:
         gauge, began = self._gauge, self._gauge.now
-        if steps := (yield from JointTrial(gauge, base, self._replicas).run(self.wanted, self._maximum)):
+        if steps := (yield from JointTrial(gauge, base, self._replicas).run(self.wanted, self.maximum)):
             if steps.unmoved:
                 self._probe_at = gauge.now
             else:
@@ -375,4 +395,4 @@ class Search:
             yield from gauge.ease(self.wanted, base.seconds)
 
     def _bounded(self, limit: float) -> float:
-        return min(max(limit, 1), self._maximum)
+        return min(max(limit, 1), self.maximum)
