@@ -61,8 +61,6 @@ class Link:
         """The queues on which the broker may have failed, if that is what ended the link."""
         self.reached = False
         """Whether the broker has taken a connection."""
-        self.blocked = False
-        """Whether an alarm holds up publishing."""
         self.lease = 0.0
         """Monotonic time before which the broker will not give up on the consuming connection."""
         self.round_trip = 0.0
@@ -74,6 +72,11 @@ class Link:
         self._requests = asyncio.Semaphore(_PARALLEL_REQUESTS)
         self._pinging: asyncio.Task[None] | None = None
 
+    @property
+    def blocked(self) -> bool:
+        """Whether an alarm holds up publishing."""
+        return self._publishing.blocked
+
     async def open(self, group: str) -> Self:
         began = time.monotonic()
         self._getter = Getter(lambda: self._connect(f"tidegate {group} (checking)", vital=False))
@@ -84,8 +87,6 @@ class Link:
         except BaseException:
             self.abort("it could not be opened")
             raise
-        self._publishing.add_on_connection_blocked_callback(lambda *_: setattr(self, "blocked", True))
-        self._publishing.add_on_connection_unblocked_callback(lambda *_: setattr(self, "blocked", False))
         self._to_queues = QueuePublishers(self._publishing)
         self.round_trip = (time.monotonic() - began) / _TRIPS_TO_OPEN
         self._renew(began)

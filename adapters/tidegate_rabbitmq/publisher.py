@@ -11,7 +11,7 @@ from typing import Any
 from pika.spec import Basic
 
 from tidegate.errors import BrokerError
-from tidegate_rabbitmq.channel import ACCESS_REFUSED, Channel, Refused
+from tidegate_rabbitmq.channel import ACCESS_REFUSED, Channel, Refused, Unanswered
 from tidegate_rabbitmq.copies import Outgoing
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.wire import Wire
@@ -22,6 +22,12 @@ _QUEUE_CHANNELS = 16
 # progress in steps of 200, and not at all while a quorum queue owes it 32 confirms. So only 200 are sure to
 # fit, counted from when it was last seen to have caught up.
 _SURE_CREDIT, _CAUGHT_UP = 200, 16
+# A confirm is late after the first, and lost after the second as well. Together they outlast an election.
+_LATE, _LOST = 5.0, 25.0
+# Requests in a row that time out, which outlasts a channel's wait for a queue that has no leader.
+_MAX_UNANSWERED = 3
+# A link that carries this much during one of them is narrow, not stopped.
+_MOVING_BYTES = 64 << 10
 
 
 class Unroutable(BrokerError):
@@ -56,6 +62,7 @@ class Publisher:
         self._serial = 0
         self._pending: OrderedDict[int, _Batch] = OrderedDict()
         self._unsent: deque[tuple[_Batch, Sequence[Outgoing]]] = deque()
+        self._paced = paced
         self._credit = _SURE_CREDIT if paced else math.inf
         self._last_allowed: float = 0
         """The serial number at which sending stops."""
@@ -63,6 +70,7 @@ class Publisher:
         self.channel.on_lost = self._fail
         self.channel.receive(self._on_returns)
         self._opening = asyncio.create_task(self._open(), eager_start=False)
+        self._watching: asyncio.Task[None] | None = None
 
     @property
     def idle(self) -> bool:
@@ -77,6 +85,8 @@ class Publisher:
         self.busy[routing_key] = batch
         self._unsent.append((batch, messages))
         self._write()
+        if self._watching is None:
+            self._watching = asyncio.create_task(self._watch(), eager_start=False)
         return batch.done
 
     def _write(self) -> None:
@@ -98,6 +108,48 @@ class Publisher:
             return
         self.channel.pika.confirm_delivery(self._on_confirm)
         self._renew_credit()
+
+    async def _watch(self) -> None:
+        """Give the channel up when a confirm does not come.
+
+        What a quorum queue's leader takes while it is cut off from the cluster is discarded afterwards. The
+        broker's channel may never learn of that, and the queue then ignores all of its later messages too.
+        """
+        while not (self.idle or self.channel.error):
+            sent = self._serial
+            await asyncio.sleep(_LATE)
+            if self._overdue(sent) and await self._read_by_broker():
+                await asyncio.sleep(_LOST)
+                if batch := self._overdue(sent):
+                    self.channel.close()
+                    late = f"a message for {self._target(batch.route)} within {_LATE + _LOST:g} s"
+                    self._fail(BrokerError(f"RabbitMQ did not confirm {late}"))
+        self._watching = None
+
+    def _overdue(self, sent: int) -> _Batch | None:
+        """The oldest that awaits a confirm, if it is among the first `sent`."""
+        oldest = next(iter(self._pending), 0)
+        return self._pending.get(oldest) if oldest <= sent else None
+
+    async def _read_by_broker(self) -> bool:
+        """Wait until all that was sent has reached the broker's channel, which an alarm or the link delays.
+
+        A channel that is far enough behind stops the whole connection. Only ending that gets rid of it.
+        """
+        wire, unanswered = self.channel.wire, 0
+        while unanswered < _MAX_UNANSWERED:
+            before = wire.bytes_taken
+            try:
+                await self.channel.call(self.channel.pika.basic_qos)
+            except Unanswered:
+                excused = self._paced or wire.blocked or wire.bytes_taken - before > _MOVING_BYTES
+                unanswered = 0 if excused else unanswered + 1
+            except BrokerError:
+                return False
+            else:
+                return True
+        wire.abort(ConnectionAbortedError("the broker has stopped reading it, and reports no alarm"))
+        return False
 
     def _on_confirm(self, frame: Any) -> None:
         method, pending = frame.method, self._pending
@@ -132,6 +184,8 @@ class Publisher:
                 batch.fail(Unroutable(f"On RabbitMQ, {self._target(batch.route)} {problem}"))
 
     def _fail(self, error: BrokerError) -> None:
+        if self._watching:
+            self._watching.cancel()
         if isinstance(error, Refused) and error.code == ACCESS_REFUSED:
             # The broker's own text may quote the routing key.
             exchange = self._exchange or "amq.default"

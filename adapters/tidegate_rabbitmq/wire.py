@@ -60,16 +60,26 @@ class Wire(AsyncioConnection):
         """The queue of each request that has no answer yet."""
         self.heard_up_to = -math.inf
         """When the latest answered ping was sent. What the broker sent before that has arrived."""
+        self.blocked = False
+        """Whether an alarm keeps the broker from reading it."""
+        self._bytes_published = 0
         self._unread = bytearray()
         self._needed = 0
         self._partial: dict[int, RabbitMessage] = {}
         self._sizes: dict[int, int] = {}
         self._pieces: dict[int, list[bytes]] = {}
         super().__init__(parameters, opened, opened, closed, _Services())
+        self.add_on_connection_blocked_callback(lambda *_: setattr(self, "blocked", True))
+        self.add_on_connection_unblocked_callback(lambda *_: setattr(self, "blocked", False))
 
     @property
     def max_properties(self) -> int:
         return self.params.frame_max - _OVERHEAD - _CONTENT.size
+
+    @property
+    def bytes_taken(self) -> int:
+        """About how much of what was published the operating system has taken."""
+        return self._bytes_published - (self._transport.get_write_buffer_size() if self._transport else 0)
 
     def holds_up(self, sent_by: float) -> bool:
         """Whether what the broker had sent by then may be behind messages that are still arriving."""
@@ -113,10 +123,9 @@ class Wire(AsyncioConnection):
                 frames += (_FRAME.pack(_BODY, number, len(piece)), piece, _END)
             # pika copies what is left of a buffer after each partial send, so keep them small.
             if len(frames) > 512 or len(body) > 4096:
-                self._adapter_emit_data(b"".join(frames))
-                frames.clear()
+                self._emit(frames)
         if frames:
-            self._adapter_emit_data(b"".join(frames))
+            self._emit(frames)
 
     def ack(self, number: int, up_to: int, singles: Iterable[int]) -> None:
         index, size = spec.Basic.Ack.INDEX, _ACK_FRAME.size - _OVERHEAD
@@ -152,6 +161,11 @@ class Wire(AsyncioConnection):
                 workflow._on_connector_done(error)
 
         workflow._try_next_resolved_address = try_next_or_fail
+
+    def _emit(self, frames: list[bytes]) -> None:
+        self._adapter_emit_data(data := b"".join(frames))
+        self._bytes_published += len(data)
+        frames.clear()
 
     def _on_data_available(self, data_in: bytes) -> None:
         if not self._opened:

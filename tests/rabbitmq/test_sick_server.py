@@ -5,12 +5,22 @@ import shutil
 
 import pytest
 
-from tests.contract.support import Worker, bodies, firsts, holding, numbered, quiet, successor
+from tests.contract.support import (
+    REJECTED,
+    Worker,
+    bodies,
+    firsts,
+    holding,
+    numbered,
+    parked,
+    quiet,
+    successor,
+)
 from tests.rigs import eventually
 from tidegate.broker import Source
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
-from tidegate_rabbitmq import channel
+from tidegate_rabbitmq import channel, publisher
 
 from .support import erlang, process, side
 from .test_handover import either_order
@@ -138,6 +148,51 @@ async def test_a_flood_for_a_stalled_queue_leaves_the_connection_to_others(serve
     assert not flood[-1].done()
     await asyncio.gather(*flood)
     assert bodies(await (await Worker.start(own, Source(stalled, ordered=True))).drain()) == sent
+
+
+async def swallow(server, queue, publish):
+    """The queue discards the message, as a leader does that was cut off. Returns the task that sent it."""
+    name = process(queue)
+    await erlang(server, f"sys:suspend({name})")
+    task = asyncio.ensure_future(publish)
+    discard = "receive {'$gen_cast', {command, _, _}} -> State after 5000 -> State end"
+    await erlang(server, f"sys:replace_state({name}, fun(State) -> {discard} end), sys:resume({name})")
+    return task
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(publisher, "_LATE", 0.1)
+    monkeypatch.setattr(publisher, "_LOST", 0.5)
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_publish_that_the_queue_discards_fails_and_the_next_one_arrives(server, own):
+    source, broker = await own.source(), await own.connect()
+    await broker.publish(source, b"before", None, [])
+    lost = await swallow(server, source, broker.publish(source, b"lost", None, []))
+    with pytest.raises(BrokerError, match=f"did not confirm a message for the queue '{source}'"):
+        await asyncio.wait_for(lost, 5)
+    await broker.publish(source, b"after", None, [])
+    assert await own.unsettled(source) == 2
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_connection_that_discarded_copies_have_stopped_is_replaced(server, own, monkeypatch):
+    worker, (message,) = await holding(own, [b"a"])
+    link, assignment = worker.broker._connector.link, worker.assignment
+    await assignment.park(message, REJECTED)
+    lost = await swallow(server, side(own, worker.source, "parked"), assignment.park(message, REJECTED))
+    copies = asyncio.gather(
+        lost, *(assignment.park(message, REJECTED) for _ in range(1000)), return_exceptions=True
+    )
+    monkeypatch.setattr(channel, "_REQUEST_TIMEOUT", 0.3)
+    assert "stopped reading" in await asyncio.wait_for(asyncio.shield(link.lost), 15)
+    monkeypatch.undo()
+    assert all(await copies)
+    _, again = await worker.received(2)
+    await worker.assignment.park(again, REJECTED)
+    assert bodies(each.message for each in await parked(worker.broker, worker.source))[-1] == b"a"
 
 
 async def test_a_quorum_queue_that_does_not_answer_is_named_and_then_read_apart(server, own, monkeypatch):
