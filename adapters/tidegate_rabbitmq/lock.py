@@ -32,10 +32,7 @@ class Lock:
         self.channel.receive(lambda tokens: self._tokens.put_nowait(tokens[-1]))
         self.channel.on_lost = lambda _: self._tokens.put_nowait(None)
         try:
-            if not await self._link.count(self._name) and not self._link.blocked:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_SEND_TIMEOUT):
-                        await self._link.send(self._name, [Outgoing(persistent(), b"")])
+            await self._supply()
             await self.channel.consume(self._name, 1)
             await self._receive()
         finally:
@@ -44,17 +41,34 @@ class Lock:
         return self._token is not None
 
     async def keep(self) -> None:
-        """Give the token back now and then, and raise if it does not return.
+        """Trade the token for the next now and then, and raise if none comes.
 
         That keeps it from the consumer timeout, and shows when a cluster has chosen another owner, which it
-        does without a word if it loses sight of this node.
+        does without a word if it loses sight of this node. The same token would in time meet a site's
+        policy with a TTL or a delivery limit, so it goes back only when there is no other.
         """
         while self._token is not None:
             await asyncio.sleep(min(_PATIENCE, self._link.options.consumer_timeout / 4))
-            if self.channel.pika.is_open:
+            replaced = False
+            with contextlib.suppress(BrokerError, TimeoutError):
+                replaced = await asyncio.wait_for(self._supply(), _SEND_TIMEOUT)
+            if replaced:
+                self.channel.ack(self._token.tag)
+            elif self.channel.pika.is_open:
                 self.channel.pika.basic_nack(self._token.tag)
             await self._receive()
         raise BrokerError(f"RabbitMQ no longer gives this worker the lock {self._name!r}")
+
+    async def _supply(self) -> bool:
+        """Send a token unless one is ready. Returns whether one surely is."""
+        if await self._link.count(self._name):
+            return True
+        if not self._link.blocked:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SEND_TIMEOUT):
+                    await self._link.send(self._name, [Outgoing(persistent(), b"")])
+                    return True
+        return False
 
     async def _receive(self) -> None:
         self._token = None

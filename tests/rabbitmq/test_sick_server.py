@@ -22,7 +22,7 @@ from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_rabbitmq import channel, publisher
 
-from .support import erlang, process, side
+from .support import erlang, process, side, worker_at
 from .test_handover import either_order
 
 pytestmark = pytest.mark.rabbitmq
@@ -282,3 +282,24 @@ async def test_a_stop_outwaits_the_acks_of_an_ordered_queue_that_has_run_dry(ser
     await worker.stop()
 
     assert bodies(await (await successor(worker, ordered=True)).drain()) == [b"0"]
+
+
+async def set_policy(server, prefix, settings):
+    """For the queues whose names begin so."""
+    pairs = ", ".join(f'{{<<"{name}">>, {value}}}' for name, value in settings.items())
+    names = f'<<"/">>, <<"{prefix}">>, <<"^{prefix}">>'
+    await erlang(server, f'ok = rabbit_policy:set({names}, [{pairs}], 0, <<"queues">>, <<"test">>)')
+
+
+@pytest.mark.parametrize("setting", [{"delivery-limit": 1}, {"message-ttl": 600}], ids=["limit", "ttl"])
+async def test_an_owner_keeps_its_lock_under_a_sites_policy(server, own, setting):
+    dead, source = await own.source(), own.name()
+    await set_policy(
+        server, f"{source}.{own.group}.lock", {**setting, "dead-letter-exchange": f'<<"{dead}">>'}
+    )
+    await own.source(name=source)
+    worker = await worker_at(own, own.url, Source(source, ordered=True), consumer_timeout=1)
+    await worker.owning()
+    await asyncio.sleep(1.2)
+    assert await own.unsettled(dead) == 0
+    assert len(worker.assignments) == 1
