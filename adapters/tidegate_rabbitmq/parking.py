@@ -3,10 +3,15 @@
 A queue can only be read by taking its messages. A pass takes them all, acks only those that it removes, and
 gives the rest back by closing its channels. That shuffles a quorum queue, so they are sorted by the time of
 parking, in a temporary database that also keeps them out of memory.
+
+Each pass counts as a delivery, and a policy's delivery limit wins over the queue's own lack of one. So a pass
+replaces the messages that are halfway to such a limit with copies.
 """
 
 import asyncio
 import contextlib
+import itertools
+import logging
 import math
 import sqlite3
 from collections.abc import AsyncIterator, Sequence
@@ -18,7 +23,10 @@ from tidegate_rabbitmq.consumer import MAX_PREFETCH
 from tidegate_rabbitmq.copies import PARKED_AT, unwrap, wrap
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.message import RabbitMessage
+from tidegate_rabbitmq.properties import find_number
 from tidegate_rabbitmq.topology import Topology, send
+
+log = logging.getLogger("tidegate.rabbitmq")
 
 # An ack costs the broker a walk through the channel's held messages, so no channel holds many more.
 _PER_CHANNEL = 2000
@@ -28,6 +36,7 @@ _MAX_CHANNELS = 1000
 _TURN_TIMEOUT = 15
 _SILENCE = 5
 _ROWS_AT_ONCE = 200
+_RENEWAL_BYTES = 1 << 20
 
 
 class RabbitParking:
@@ -39,7 +48,7 @@ class RabbitParking:
         self._bytes = 0
         # The empty name makes a private file that is gone with the process.
         self._rows = sqlite3.connect("")
-        self._rows.execute("CREATE TABLE parked (at, channel, tag, id, route, encoded, body)")
+        self._rows.execute("CREATE TABLE parked (at, channel, tag, id, worn, route, encoded, body)")
         self._rows.execute("CREATE INDEX by_time ON parked (at)")
         self._rows.execute("CREATE INDEX by_id ON parked (id)")
 
@@ -55,11 +64,8 @@ class RabbitParking:
 
     async def __aiter__(self) -> AsyncIterator[Parked]:
         rows = self._rows.execute("SELECT at, id, route, encoded, body FROM parked ORDER BY at, rowid")
-        for number, (at, name, route, encoded, body) in enumerate(rows):
-            message = RabbitMessage(0, False, route)
-            message.queue, message.encoded, message.body = self._topology.source.name, encoded, body
-            unwrap(message)
-            yield Parked(name, at, message)
+        for number, (at, name, *stored) in enumerate(rows):
+            yield Parked(name, at, self._message(*stored))
             if not number % _ROWS_AT_ONCE:
                 await asyncio.sleep(0)
 
@@ -85,6 +91,15 @@ class RabbitParking:
 
     async def close(self) -> None:
         try:
+            try:
+                await self._renew()
+            except (BrokerError, TimeoutError) as error:
+                log.warning(
+                    "Cannot renew the messages of %r, so if a policy gives it a delivery limit, "
+                    "further looks can delete them: %s",
+                    self._queue,
+                    str(error) or "RabbitMQ does not confirm their copies",
+                )
             with contextlib.suppress(BrokerError, TimeoutError):
                 async with asyncio.timeout(_TURN_TIMEOUT):
                     await self._let_go()
@@ -92,6 +107,28 @@ class RabbitParking:
             for channel in self._channels:
                 channel.close()
             self._rows.close()
+
+    async def _renew(self) -> None:
+        """Replace the worn messages that remain. Each copy keeps its id and its time of parking."""
+        find = "SELECT at, id, channel, tag, route, encoded, body FROM parked WHERE worn AND tag > 0"
+        rows = self._rows.execute(find)
+        while True:
+            copies, originals, size = [], [], 0
+            for at, name, index, tag, route, encoded, body in itertools.islice(rows, _ROWS_AT_ONCE):
+                message = self._message(route, encoded, body)
+                copies.append(wrap(message, message.history, mark=name, parked_at=at))
+                originals.append((self._channels[index], tag))
+                if (size := size + message.size) > _RENEWAL_BYTES:
+                    break
+            if not copies:
+                return
+            self._check()
+            if self._link.blocked:
+                raise BrokerError("RabbitMQ has a memory or disk alarm")
+            await asyncio.wait_for(send(self._link, self._topology.parked, copies), _TURN_TIMEOUT)
+            for channel, tag in originals:
+                channel.ack(0, [tag])
+                self._removed.add(channel)
 
     async def _let_go(self) -> None:
         # A channel holds acks back while the queue is behind. A new consumer is answered only when the
@@ -121,7 +158,7 @@ class RabbitParking:
         def keep(messages: list[RabbitMessage]) -> None:
             nonlocal taken
             self._rows.executemany(
-                "INSERT INTO parked VALUES (?,?,?,?,?,?,?)", [self._row(index, each) for each in messages]
+                "INSERT INTO parked VALUES (?,?,?,?,?,?,?,?)", [self._row(index, each) for each in messages]
             )
             taken += len(messages)
             arrived.set()
@@ -140,11 +177,19 @@ class RabbitParking:
     def _row(self, channel: int, message: RabbitMessage) -> tuple[object, ...]:
         stored = message.route, message.encoded, message.body
         self._bytes += message.size
+        looks = (find_number(message.encoded, b"x-delivery-count") or 0) if message.redelivered else 0
+        worn = looks >= self._link.options.delivery_limit // 2
         try:
             at = float(unwrap(message, with_history=False).get(PARKED_AT, 0))
         except ValueError, TypeError:
             at = 0.0
-        return at if math.isfinite(at) else 0.0, channel, message.tag, message.fingerprint(), *stored
+        return at if math.isfinite(at) else 0.0, channel, message.tag, message.fingerprint(), worn, *stored
+
+    def _message(self, route: bytes, encoded: bytes, body: bytes) -> RabbitMessage:
+        message = RabbitMessage(0, False, route)
+        message.queue, message.encoded, message.body = self._topology.source.name, encoded, body
+        unwrap(message)
+        return message
 
     def _check(self) -> None:
         for channel in self._channels:

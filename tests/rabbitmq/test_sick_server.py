@@ -11,6 +11,7 @@ from tests.contract.support import (
     bodies,
     firsts,
     holding,
+    look,
     numbered,
     parked,
     quiet,
@@ -303,3 +304,20 @@ async def test_an_owner_keeps_its_lock_under_a_sites_policy(server, own, setting
     await asyncio.sleep(1.2)
     assert await own.unsettled(dead) == 0
     assert len(worker.assignments) == 1
+
+
+async def test_parked_messages_outlast_looks_under_a_policy_with_a_delivery_limit(server, own):
+    worker, messages = await holding(own, numbered(300))
+    await set_policy(server, side(own, worker.source, "parked"), {"delivery-limit": 4})
+    await asyncio.gather(*(worker.assignment.park(message, REJECTED) for message in messages))
+    broker = own.broker(f"{own.url}?delivery_limit=4")
+    await broker.connect(own.group)
+
+    async def listing():
+        found = await parked(broker, worker.source)
+        return sorted((each.id, each.parked_at, each.message.history, look(each.message)) for each in found)
+
+    first = await listing()
+    assert len(first) == 300
+    for _ in range(6):
+        assert await listing() == first
