@@ -125,6 +125,8 @@ class KafkaSubscription:
             if detail != self._troubles.get(reason):
                 self._sink.trouble(reason, detail)
         self._troubles = troubles
+        if self._assignment is not None:
+            self._assignment.intake.report()
         self._changed.set()
         self._moved.set()
 

@@ -1,17 +1,21 @@
-"""Three nodes, each of which dies in turn under traffic, taking leaders and the coordinator with it."""
+"""Three nodes, which die or stop and take leaders and the coordinator with them."""
 
 import asyncio
 import contextlib
 
 import pytest
+from aiokafka.admin import NewTopic
 
 from tests.brokers import NativeKafka
 from tests.brokers.ports import HOST
 from tests.contract.support import FAILED, firsts
-from tests.rigs import RecordingSink, eventually
+from tests.rigs import RecordingSink, eventually, open_rig
 from tidegate.broker import Source
 from tidegate.errors import BrokerError
+from tidegate.reasons import Reason
 from tidegate_kafka import Kafka
+
+from .support import start
 
 pytestmark = [pytest.mark.kafka, pytest.mark.soak, pytest.mark.timeout(600)]
 
@@ -109,3 +113,14 @@ async def test_losing_each_node_in_turn_loses_and_reorders_nothing(nodes):
         await eventually(lambda: set(finished) == set(expected) and copies == delayed, "the rest", timeout=90)
         await eventually(lambda: not any(sink.troubles for sink in sinks), "the end of all trouble")
     assert sorted(firsts(finished), key=lambda each: KEYS.index(each[0])) == expected
+
+
+async def test_a_partition_that_loses_its_leader_is_reported_until_it_has_one(nodes):
+    async with open_rig("kafka", nodes[0].url) as rig:
+        await rig.admin.create_topics([NewTopic(source := rig.name(), 3, 1)])
+        sink = await start(rig, source, "replication_factor=3")
+        await sink.owning()
+        await asyncio.to_thread(nodes[2].stop)
+        await sink.until(lambda: "has no leader" in sink.troubles.get(Reason.UNREADABLE, ""), "a report")
+        await asyncio.to_thread(nodes[2].start)
+        await sink.until(lambda: not sink.troubles, "the end of the report")
