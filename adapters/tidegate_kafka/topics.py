@@ -186,7 +186,7 @@ async def _examine_created(cluster: Cluster, specs: Sequence[Spec], source: str 
 
 async def _create(cluster: Cluster, specs: Sequence[Spec], source: str | None) -> None:
     # A broker's own default is one replica, which would make a copy less safe than its original.
-    replicas, inherited = min(len(cluster.nodes), _USUAL_REPLICAS), {}
+    replicas, inherited = _USUAL_REPLICAS, {}
     if source is not None:
         replicas = cluster.topic(source).replicas
         settings = (await _settings(cluster, [source]))[source]
@@ -198,6 +198,20 @@ async def _create(cluster: Cluster, specs: Sequence[Spec], source: str | None) -
         inherited = {_SIZE: str(min(largest, _LARGEST_SIZE)), "min.insync.replicas": str(in_sync)}
         inherited |= {name: _NO_LIMIT for name in _TIME_LIMITS if name in settings}
     replicas = cluster.options.replication_factor or replicas
+    # Metadata leaves out a broker that is down, so only the controller knows if the cluster is that small.
+    fewest = replicas if source or cluster.options.replication_factor else min(len(cluster.nodes), replicas)
+    for count in range(replicas, fewest, -1):
+        try:
+            return await _request(cluster, specs, count, inherited)
+        except KafkaError as error:
+            if error.code != protocol.TOO_MANY_REPLICAS:
+                raise
+    return await _request(cluster, specs, fewest, inherited)
+
+
+async def _request(
+    cluster: Cluster, specs: Sequence[Spec], replicas: int, inherited: Mapping[str, str]
+) -> None:
     rows: list[tuple[object, ...]] = [
         (name, partitions or _BROKER_DEFAULT, replicas, [], list({**required, **tuning, **inherited}.items()))
         for name, partitions, required, tuning in specs

@@ -124,3 +124,11 @@ async def test_a_partition_that_loses_its_leader_is_reported_until_it_has_one(no
         await sink.until(lambda: "has no leader" in sink.troubles.get(Reason.UNREADABLE, ""), "a report")
         await asyncio.to_thread(nodes[2].start)
         await sink.until(lambda: not sink.troubles, "the end of the report")
+
+
+async def test_a_topic_that_is_created_while_a_node_is_down_gets_three_replicas(nodes):
+    await asyncio.to_thread(nodes[2].stop)
+    async with open_rig("kafka", nodes[0].url) as rig:
+        await (await rig.connect()).broadcast("key", b"value", keep=True)
+        (topic,) = await rig.admin.describe_topics([f"tidegate.{rig.group}.fleet"])
+    assert len(topic["partitions"][0]["replicas"]) == 3
