@@ -23,7 +23,7 @@ class Refused(BrokerError):
 
     def __init__(self, code: int, text: str) -> None:
         super().__init__(f"RabbitMQ refused: {text}")
-        self.code = code
+        self.code, self.text = code, text
 
 
 class Unanswered(BrokerError):

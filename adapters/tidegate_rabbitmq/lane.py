@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import logging
 import math
 import secrets
 from collections.abc import Callable, Sequence
@@ -12,8 +13,11 @@ from tidegate_rabbitmq.copies import wrap
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.intake import FIRST_WINDOW
+from tidegate_rabbitmq.link import Away, Depth
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.topology import Queue, ensure
+
+log = logging.getLogger("tidegate.rabbitmq")
 
 # What one lane reads ahead of its recalls. The default pool's 32 together stay within 64 MiB.
 _WINDOW_BYTES = 2 << 20
@@ -50,6 +54,8 @@ class Lane:
         self.feed: Feed | None = None
         self.writing: asyncio.Task[None] | None = None
         self.exists = False
+        self.away = False
+        """Whether its queue is not running. A source that workers share does without it meanwhile."""
         self._epoch, self._changed = epoch, changed
         self._outbox: list[RabbitMessage] = []
         self._recorded = True
@@ -63,7 +69,7 @@ class Lane:
 
     @property
     def free(self) -> bool:
-        return not (self.count or self.writing or (self.feed and self.feed.unacked))
+        return not (self.away or self.count or self.writing or (self.feed and self.feed.unacked))
 
     def reopen(self, name: bytes, ahead: Sequence[RabbitMessage]) -> None:
         self.name, self._recorded = name, False
@@ -111,12 +117,26 @@ class Lane:
             self.ahead = ahead
             self._epoch.state.put(self._record())
 
+    async def depth(self) -> Depth | None:
+        """`None` if there is no such queue. One that is `away` counts as empty."""
+        try:
+            depth = await self._epoch.link.depth(self.queue.name)
+        except Away as error:
+            if self._epoch.topology.exclusive:
+                raise
+            if not self.away:
+                log.warning("What %r holds has to wait, and reading goes on. %s", self.queue.name, error)
+            self.away, depth = True, Depth(0, 0)
+        else:
+            self.away = False
+        self.exists |= depth is not None
+        return depth
+
     async def look(self) -> None:
         """Correct the count from the queue's depth, which leaves out messages in transit."""
         before = self._activity
-        depth = await self._epoch.link.depth(self.queue.name)
+        depth = await self.depth()
         ready = depth.messages if depth else 0
-        self.exists |= depth is not None
         if depth and depth.doubtful and self._epoch.topology.exclusive:
             # The count stands until a recall opens a consumer, which takes the doubt away.
             self._empty_at = -1

@@ -14,6 +14,7 @@ from tidegate_rabbitmq.channel import together
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.intake import Intake
 from tidegate_rabbitmq.lane import Lane, read_record, state_key
+from tidegate_rabbitmq.link import Away
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.takeover import feed_depth, note_held, take_returned
 from tidegate_rabbitmq.topology import Kind, ensure, lane_kind
@@ -57,10 +58,11 @@ class Lanes:
             if not await self._find(index) and index >= len(self._pool):
                 break
         if may_declare:
-            await ensure(epoch.link, *(lane.queue for lane in self._pool if lane.exists))
+            await ensure(epoch.link, *(lane.queue for lane in self._pool if lane.exists and not lane.away))
         else:
             self._size = min(self._size, sum(lane.exists for lane in self._pool))
         await together(map(self._count, self._pool))
+        self._vacate()
 
     async def take_over(self) -> None:
         if self._epoch.topology.ordered:
@@ -128,10 +130,11 @@ class Lanes:
             if lane.count:
                 self._watched[lane] = self._ticks + _IDLE_TICKS
             shared = lane.name is not None and not self._epoch.topology.exclusive
-            period = _IDLE_TICKS if shared else _UNUSED_TICKS
+            period = _IDLE_TICKS if shared or lane.away else _UNUSED_TICKS
             if self._ticks <= self._watched.get(lane, 0) or not self._ticks % period:
                 due.append(lane)
         await together(lane.look() for lane in due)
+        self._vacate()
 
     def note_held(self) -> None:
         for lane in self._pool:
@@ -144,9 +147,19 @@ class Lanes:
 
     async def _find(self, index: int) -> bool:
         epoch = self._epoch
-        if found := await epoch.link.depth(epoch.topology.lane(index, self._kind).name) is not None:
+        try:
+            found = await epoch.link.depth(epoch.topology.lane(index, self._kind).name) is not None
+        except Away:
+            found = await self._lane(index).depth() is not None
+        if found:
             self._lane(index).exists = True
         return found
+
+    def _vacate(self) -> None:
+        """A lane whose queue is away takes another. What it leaves there is sorted out later."""
+        for lane in self._pool:
+            if lane.away:
+                self._rename(lane, None)
 
     async def _count(self, lane: Lane) -> None:
         epoch = self._epoch
@@ -155,7 +168,8 @@ class Lanes:
         if epoch.topology.exclusive and not epoch.topology.ordered:
             lane.stored = (await epoch.link.sure_depth(lane.queue.name)).messages
         else:
-            lane.stored = await epoch.link.count(lane.queue.name)
+            depth = await lane.depth()
+            lane.stored = depth.messages if depth else 0
 
     async def _take_over(self, lane: Lane) -> None:
         epoch = self._epoch

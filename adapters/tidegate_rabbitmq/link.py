@@ -36,6 +36,10 @@ class Denied(BrokerError):
     """The broker answered, and refused a connection."""
 
 
+class Away(Refused):
+    """The queue exists, but is not running, as when it is a classic one whose node is down."""
+
+
 class Depth(NamedTuple):
     messages: int
     """Ready ones. The broker does not say how many are held."""
@@ -138,10 +142,12 @@ class Link:
             async with self._borrowed() as channel:
                 reply = await channel.call(channel.pika.queue_declare, queue=queue, passive=True)
         except Refused as error:
+            if error.code != NOT_FOUND:
+                raise
             # A queue on a node that is down is "not found" too, in other words.
-            if error.code == NOT_FOUND and "no queue" in str(error):
+            if "no queue" in str(error):
                 return None
-            raise
+            raise Away(error.code, error.text) from None
         return Depth(reply.message_count, reply.consumer_count)
 
     async def sure_depth(self, queue: str) -> Depth:

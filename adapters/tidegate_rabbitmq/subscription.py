@@ -15,7 +15,7 @@ from tidegate_rabbitmq.brake import Brake
 from tidegate_rabbitmq.channel import Unanswered
 from tidegate_rabbitmq.connector import Connector
 from tidegate_rabbitmq.epoch import Epoch
-from tidegate_rabbitmq.link import Link
+from tidegate_rabbitmq.link import Away, Link
 from tidegate_rabbitmq.lock import Lock
 from tidegate_rabbitmq.replay import check_replay
 from tidegate_rabbitmq.topology import Kind, Topology, ensure, fleet_queues, kind_of
@@ -181,8 +181,9 @@ class RabbitSubscription:
             if kind == "stream" and not self._source.replay:
                 raise BrokerError(f"{topology.source.name!r} is a stream, which only a replay can read")
             first_lane = topology.lane(0, kind)
-            if may_declare and link.options.lanes and await link.depth(first_lane.name) is None:
-                await ensure(link, first_lane)
+            with contextlib.suppress(Away):
+                if may_declare and link.options.lanes and await link.depth(first_lane.name) is None:
+                    await ensure(link, first_lane)
             epoch = Epoch(link, topology, self._brake, self._source.name, self._sink)
         except BaseException:
             if lock:

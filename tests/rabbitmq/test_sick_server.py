@@ -17,11 +17,12 @@ from tests.contract.support import (
     quiet,
     successor,
 )
-from tests.rigs import eventually
+from tests.contract.test_lanes import keyed
+from tests.rigs import Record, eventually
 from tidegate.broker import Source
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
-from tidegate_rabbitmq import channel, publisher
+from tidegate_rabbitmq import channel, lanes, publisher
 
 from .support import erlang, process, side, worker_at
 from .test_handover import either_order
@@ -321,3 +322,27 @@ async def test_parked_messages_outlast_looks_under_a_policy_with_a_delivery_limi
     assert len(first) == 300
     for _ in range(6):
         assert await listing() == first
+
+
+async def test_an_unordered_source_is_read_while_a_classic_lane_is_away(server, own, monkeypatch, caplog):
+    monkeypatch.setattr(lanes, "_IDLE_TICKS", 1)
+    source = await own.source(arguments={"x-queue-type": "classic"})
+    await own.produce(source, keyed(b"a", 2))
+    worker = await Worker.start(own, source)
+    await worker.open_lane(b"a", await worker.received(2))
+    await worker.stop()
+    lane = side(own, source, "lane-0")
+    find = f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{lane}">>))'
+    await erlang(server, f"{find}, gen_server:stop(amqqueue:get_pid(Q), shutdown, 5000)")
+
+    await own.produce(source, [Record(b"later", b"a")])
+    worker = await successor(worker)
+    await worker.open_lane(b"a", await worker.received(1))
+    worker.settle(*await worker.recall(b"a", 1))
+    assert f"What {lane!r} holds has to wait" in caplog.text
+
+    start = "Pid = rabbit_amqqueue_sup_sup:start_queue_process(node(), Q)"
+    recover = "gen_server2:call(Pid, {init, {self(), non_clean_shutdown}}), Pid ! {self(), go}"
+    await erlang(server, f"{find}, {start}, {recover}")
+    await worker.until(lambda: b"a" in worker.assignment.lanes or b"a0" in worker.bodies, "the lane's return")
+    assert set(bodies(await worker.drain())) == {b"a0", b"a1", b"later"}
