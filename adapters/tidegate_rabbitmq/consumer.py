@@ -34,7 +34,8 @@ class Consumer:
         self.tag = ""
         """Empty until the queue has taken a first one."""
         self.arguments: Callable[[], dict[str, Any]] = dict
-        self._channel, self._queue, self._unacked, self._quorum = channel, queue, unacked, quorum
+        self.quorum = quorum
+        self._channel, self._queue, self._unacked = channel, queue, unacked
         self._used = self._last_tag = 0
         self._starts: list[int] = []
         """The last delivery tag before each consumer."""
@@ -49,7 +50,7 @@ class Consumer:
 
     @property
     def acks_in_doubt(self) -> bool:
-        return self._quorum and self._commands > _SAFE_COMMANDS
+        return self.quorum and self._commands > _SAFE_COMMANDS
 
     def count(self) -> int:
         """As a quorum queue counts them: the present one, and cancelled ones that still hold messages."""

@@ -22,7 +22,7 @@ from tests.rigs import Record, eventually
 from tidegate.broker import Source
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
-from tidegate_rabbitmq import channel, lanes, publisher
+from tidegate_rabbitmq import channel, lanes, publisher, starvation
 
 from .support import erlang, process, side, worker_at
 from .test_handover import either_order
@@ -152,11 +152,11 @@ async def test_a_flood_for_a_stalled_queue_leaves_the_connection_to_others(serve
     assert bodies(await (await Worker.start(own, Source(stalled, ordered=True))).drain()) == sent
 
 
-async def swallow(server, queue, publish):
-    """The queue discards the message, as a leader does that was cut off. Returns the task that sent it."""
+async def swallow(server, queue, send):
+    """The queue discards a message or an ack, as a leader does that was cut off. Returns the sending task."""
     name = process(queue)
     await erlang(server, f"sys:suspend({name})")
-    task = asyncio.ensure_future(publish)
+    task = asyncio.ensure_future(send)
     discard = "receive {'$gen_cast', {command, _, _}} -> State after 5000 -> State end"
     await erlang(server, f"sys:replace_state({name}, fun(State) -> {discard} end), sys:resume({name})")
     return task
@@ -195,6 +195,22 @@ async def test_a_connection_that_discarded_copies_have_stopped_is_replaced(serve
     _, again = await worker.received(2)
     await worker.assignment.park(again, REJECTED)
     assert bodies(each.message for each in await parked(worker.broker, worker.source))[-1] == b"a"
+
+
+async def test_a_source_starts_again_when_discarded_acks_fill_its_window(server, own, monkeypatch):
+    monkeypatch.setattr(starvation, "_PERIOD", 0.2)
+    worker, (message,) = await holding(own, [b"first"], read_ahead=1)
+    await own.produce(worker.source, [b"second"])
+    await asyncio.sleep(0.8)
+    assert len(worker.assignments) == 1
+
+    async def settle():
+        worker.settles = True
+        worker.settle(message)
+
+    await (await swallow(server, worker.source, settle()))
+    await worker.saw(b"second")
+    assert len(worker.assignments) == 2
 
 
 async def test_a_quorum_queue_that_does_not_answer_is_named_and_then_read_apart(server, own, monkeypatch):
