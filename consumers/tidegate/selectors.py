@@ -157,8 +157,8 @@ def _follow_any(body: Any, paths: Sequence[tuple[str, ...]]) -> Any:
 
 def _follow(value: Any, path: tuple[str, ...]) -> Any:
     for name in path:
-        if type(value) is dict and name in value:
-            value = value[name]
+        if type(value) is dict and (name in value or not is_index(name)):
+            value = value.get(name)
         elif not hasattr(value, "__getitem__"):
             value = getattr(value, name, None)
         elif isinstance(value, Mapping):

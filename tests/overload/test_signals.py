@@ -107,5 +107,5 @@ def test_with_no_cgroup_memory_is_a_share_of_the_machine(tmp_path):
 def test_with_no_file_descriptor_left_the_last_memory_reading_stands(tmp_path, monkeypatch):
     signals = ProcessSignals(tmp_path)
     before = signals.measure(0, 0, buffered=True)["memory"]
-    monkeypatch.setattr("psutil.virtual_memory", Mock(side_effect=OSError(errno.EMFILE, "")))
+    monkeypatch.setattr("psutil.Process.memory_info", Mock(side_effect=OSError(errno.EMFILE, "")))
     assert signals.measure(1, 0, buffered=True)["memory"] == before

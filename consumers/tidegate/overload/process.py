@@ -1,6 +1,7 @@
 """The built-in signals of the process: loop lag, CPU and memory."""
 
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -53,8 +54,8 @@ class ProcessSignals:
 
 def _memory(root: Path) -> float:
     """The share in use of the tightest cgroup limit, less reclaimable cache; else ours of the machine's."""
-    machine = psutil.virtual_memory().total
-    shares = [psutil.Process().memory_info().rss / machine]
+    process, machine = _process_and_machine(os.getpid())
+    shares = [process.memory_info().rss / machine]
     for folder, limit_file, usage_file, cache_keys in _memory_cgroups(root):
         try:
             limit = int((folder / limit_file).read_text())
@@ -65,6 +66,11 @@ def _memory(root: Path) -> float:
         except OSError, ValueError:  # No such group in this container, or its limit is "max".
             continue
     return max(shares)
+
+
+@cache
+def _process_and_machine(pid: int) -> tuple[psutil.Process, int]:
+    return psutil.Process(pid), psutil.virtual_memory().total
 
 
 @cache
