@@ -167,7 +167,8 @@ class Governor:
         if self._process is None:
             return
         if lag > _BLOCKED_LOOP:
-            log.warning("The event loop stood still for %.1f s. Blocking code belongs in a plain `def`", lag)
+            cause = "the process was frozen, or ran blocking code, which belongs in a plain `def`"
+            log.warning("The event loop stood still for %.1f s: %s", lag, cause)
         self.classifier.read(PROCESS, self._process.measure(now, lag, self.holds_messages), now)
         if self._process.memory_alert and not self._memory_alert:
             log.error("Memory is near its limit, and pausing would free none of it. Carrying on")

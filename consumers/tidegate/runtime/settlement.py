@@ -133,7 +133,7 @@ class Settlement:
             self.park(job, history, example)
         elif job.holding.rest(job):
             self._over_budget.append((job, history, example))
-            detail = f"so many messages are {history.reason} that parking them has been slowed down"
+            detail = f"so many messages are to be parked ({history.reason}) that parking has been slowed down"
             self._tally.trouble(Reason.PARKING_BUDGET, detail)
 
     def drop(self, job: Job, reason: Reason) -> None:
