@@ -51,3 +51,24 @@ async def test_a_handler_that_marks_a_call_afterwards_keeps_its_excuse(app):
         await app.publish("in", b"")
         await eventually(lambda: attempts)
     assert attempts == [1]
+
+
+async def test_a_hung_call_is_timed_out_though_the_loop_stands_still_again_and_again(app):
+    db = app.dependency("db", timeout=TIMEOUT, adaptive=False)
+
+    async def call():
+        async with db.call():
+            await asyncio.Event().wait()
+
+    def block():
+        nonlocal blocking
+        time.sleep(0.22)
+        blocking = loop.call_soon(block)
+
+    loop, hung = asyncio.get_running_loop(), asyncio.create_task(call())
+    blocking = loop.call_soon(block)
+    await asyncio.wait([hung], timeout=4.5)
+    blocking.cancel()
+    app.governor().close()
+    assert not hung.cancel()
+    assert isinstance(hung.exception(), TimeoutError)

@@ -11,6 +11,7 @@ from types import EllipsisType, TracebackType
 from typing import Protocol
 
 from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.calls import TICK
 from tidegate.dependencies.door import PATIENCE
 from tidegate.dependencies.place import WITHIN, Place
 from tidegate.errors import ConfigError, TidegateError
@@ -207,12 +208,15 @@ class Call:
         self._place = Place(bulkhead, owner, self._started)
 
     def _expire(self, length: float, stalled_before: float) -> None:
-        """While the loop stood still the call could not finish, so it gets that time again."""
+        """While the loop stood still the call could not finish, so it gets that time again.
+
+        Each such extension is shorter than the last, so that they end on a loop that keeps standing still.
+        """
         assert self._timeout is not None
         governor = self._governor
         stalled = governor.stalled_by(governor.clock.now())
         if (owed := min(length, stalled - stalled_before)) > 0:
-            self._timer = governor.loop.call_later(owed, self._expire, owed, stalled)
+            self._timer = governor.loop.call_later(owed, self._expire, owed - TICK, stalled)
         else:
             self._timeout.reschedule(0)
 
