@@ -46,7 +46,7 @@ class Cluster:
         self.watched: Counter[str] = Counter()
         """The topics to keep fresh, each with the number of its users."""
         self.listeners: list[Callable[[], None]] = []
-        """Called when a topic, a leader or `fault` has changed."""
+        """Called when a topic, a leader or a fault has changed."""
         self._connections = Connections(options)
         self.send = self._connections.send
         self.release = self._connections.release
@@ -71,6 +71,10 @@ class Cluster:
     def doubt(self) -> None:
         """Refresh soon, because a request failed."""
         self._doubted.set()
+
+    def announce(self) -> None:
+        for listener in list(self.listeners):
+            listener()
 
     def forget(self, name: str, *, watched: bool) -> None:
         """One user has done with a topic, which it may have `watched`. What is known goes with the last."""
@@ -102,7 +106,7 @@ class Cluster:
                 self.errors[name] = code
             changed |= before != (self.topics.get(name), self.errors.get(name))
         if changed:
-            self._announce()
+            self.announce()
         return [name for _, name, *_ in reply.topics if name in self.topics]
 
     def topic(self, name: str) -> Topic:
@@ -218,7 +222,7 @@ class Cluster:
                 return reply
         if self.fault != str(failures[0]):
             self.fault = str(failures[0])
-            self._announce()
+            self.announce()
         raise failures[0]
 
     async def _watch(self) -> None:
@@ -228,7 +232,3 @@ class Cluster:
             missing = any(name not in self.topics for name in self.watched)
             await wait(self._doubted, min(age, _REFRESH_WHILE_MISSING) if missing else age)
         await self.refresh(list(self.watched))
-
-    def _announce(self) -> None:
-        for listener in list(self.listeners):
-            listener()

@@ -26,6 +26,8 @@ _QUICK_WAIT = 0.01
 _BEHIND_BYTES = 2 * RESPONSE_BYTES
 _NEW_SESSION = 0, 0
 _QUOTA_WARNING_GAP = 60
+# Fetches are reported once they have failed for longer than it takes to replace a dead leader.
+_PATIENCE = 20.0
 
 Wanted = dict[Partition, tuple[int, int]]
 
@@ -68,6 +70,18 @@ class Fetcher:
         for node in self._nodes.values():
             node.wake()
 
+    def fault(self, partitions: Iterable[Partition]) -> str | None:
+        """Why one of these cannot be fetched from a cluster that answers. No refusal would show it."""
+        cluster = self._cluster
+        for partition in partitions:
+            if cluster.fault or partition.topic not in cluster.topics:
+                continue
+            if (address := cluster.find_leader(partition)) is None:
+                return f"Cannot read {partition}: it has no leader. Start a broker that has a replica of it"
+            if (node := self._nodes.get(address)) and node.faults:
+                return f"Cannot read {partition}: fetches keep failing. {next(iter(node.faults.values()))}"
+        return None
+
     async def close(self) -> None:
         self._cluster.listeners.remove(self._route)
         await self._tasks.stop()
@@ -93,6 +107,8 @@ class _Node:
     def __init__(self, cluster: Cluster, address: Address, tail: Channel, quick: Channel) -> None:
         self.cursors: dict[Partition, Cursor] = {}
         """Those served longest ago come first, since a full response leaves out the last."""
+        self.faults: dict[Channel, str] = {}
+        self._failing_since: dict[Channel, float] = {}
         self._cluster = cluster
         self._address = address
         self._tail, self._quick = tail, quick
@@ -115,6 +131,7 @@ class _Node:
             if cursor.next >= cursor.end and cursor.wants()
         }
         if not wanted:
+            self._clear(self._tail)
             await self._tail_wake.wait()
             return
         (session, epoch), known = self._session, self._in_session
@@ -147,6 +164,7 @@ class _Node:
         # With no long poll in flight, the next one is about to take those that are not behind.
         idle = [each for each in uncovered if each.next >= each.end] if tailing else []
         if not (wanted := {cursor.partition: (cursor.next, cursor.size) for cursor in [*idle, *behind]}):
+            self._clear(self._quick)
             await self._quick_wake.wait()
             return
         reply = await self._send(self._quick, fetch_request(self._cluster, wanted.items(), _QUICK_WAIT))
@@ -155,10 +173,26 @@ class _Node:
     async def _send(self, channel: Channel, request: Any) -> Any:
         timeout = _IDLE_WAIT + self._cluster.options.request_timeout
         try:
-            return await self._cluster.send(self._address, channel, request, timeout)
-        except KafkaError:
+            reply = await self._cluster.send(self._address, channel, request, timeout)
+        except KafkaError as error:
             self._cluster.doubt()
+            self._failed(channel, error)
             raise
+        self._clear(channel)
+        return reply
+
+    def _failed(self, channel: Channel, error: KafkaError) -> None:
+        now = time.monotonic()
+        if self._cluster.fault:
+            self._clear(channel)
+        elif now - self._failing_since.setdefault(channel, now) > _PATIENCE and channel not in self.faults:
+            self.faults[channel] = str(error)
+            self._cluster.announce()
+
+    def _clear(self, channel: Channel) -> None:
+        self._failing_since.pop(channel, None)
+        if self.faults.pop(channel, None):
+            self._cluster.announce()
 
     async def _hand_out(self, reply: Any, wanted: Wanted) -> None:
         for topic, answers in reply.topics:

@@ -92,7 +92,7 @@ class Intake:
 
     def report(self) -> None:
         fault = next((reader.fault for reader in self.readers if reader.fault), self._lane_fault)
-        fault = fault or self._leaderless()
+        fault = fault or self._member.fetcher.fault(reader.partition for reader in self.readers)
         if fault != self._reported:
             self._reported = fault
             self._sink.trouble(Reason.UNREADABLE, fault)
@@ -100,15 +100,6 @@ class Intake:
     def out_of_range(self, reader: Reader) -> None:
         if reader.empty:
             self._tasks.start(self._relocate(reader))
-
-    def _leaderless(self) -> str | None:
-        """Nothing is fetched for such a partition, so no refusal would show it."""
-        cluster = self._member.cluster
-        for reader in self.readers:
-            partition = reader.partition
-            if not cluster.fault and partition.topic in cluster.topics and not cluster.find_leader(partition):
-                return f"Cannot read {partition}: it has no leader. Start a broker that has a replica of it"
-        return None
 
     async def _relocate(self, reader: Reader) -> None:
         cluster, partition, offset = self._member.cluster, reader.partition, reader.next
