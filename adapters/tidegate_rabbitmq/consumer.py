@@ -34,8 +34,7 @@ class Consumer:
         self.tag = ""
         """Empty until the queue has taken a first one."""
         self.arguments: Callable[[], dict[str, Any]] = dict
-        self.quorum = quorum
-        self._channel, self._queue, self._unacked = channel, queue, unacked
+        self._channel, self._queue, self._unacked, self._quorum = channel, queue, unacked, quorum
         self._used = self._last_tag = 0
         self._starts: list[int] = []
         """The last delivery tag before each consumer."""
@@ -50,7 +49,12 @@ class Consumer:
 
     @property
     def acks_in_doubt(self) -> bool:
-        return self.quorum and self._commands > _SAFE_COMMANDS
+        return self._quorum and self._commands > _SAFE_COMMANDS
+
+    @property
+    def open_by_acks(self) -> bool:
+        """Whether a quorum queue would find the window full, had it lost this consumer's acks."""
+        return self._quorum and not self.full and self._last_tag - self._starts[-1] >= self.prefetch
 
     def count(self) -> int:
         """As a quorum queue counts them: the present one, and cancelled ones that still hold messages."""

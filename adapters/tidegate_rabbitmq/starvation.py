@@ -21,9 +21,9 @@ async def watch_starvation(epoch: Epoch) -> None:
     starved: set[Feed] = set()
     while True:
         await asyncio.sleep(_PERIOD)
-        before, seen = seen, {feed: feed.arrivals for feed in epoch.feeds if feed.consumer.quorum}
-        # One that never had a message lost no ack, and may be in line behind a single active consumer.
-        quiet = [feed for feed, arrivals in seen.items() if arrivals and arrivals == before.get(feed)]
+        # Any other open window may be in line behind a single active consumer.
+        before, seen = seen, {feed: feed.arrivals for feed in epoch.feeds if feed.consumer.open_by_acks}
+        quiet = [feed for feed, arrivals in seen.items() if arrivals == before.get(feed)]
         suspects = starved
         starved = {feed for feed in quiet if await _starves(epoch, feed, seen[feed])}
         for feed in starved & suspects:
@@ -32,7 +32,6 @@ async def watch_starvation(epoch: Epoch) -> None:
 
 async def _starves(epoch: Epoch, feed: Feed, arrivals: int) -> bool:
     ready = 0
-    if not feed.consumer.full:
-        with contextlib.suppress(BrokerError):
-            ready = await epoch.link.count(feed.queue)
-    return ready > 0 and not feed.consumer.full and feed.arrivals == arrivals
+    with contextlib.suppress(BrokerError):
+        ready = await epoch.link.count(feed.queue)
+    return ready > 0 and feed.consumer.open_by_acks and feed.arrivals == arrivals

@@ -4,8 +4,9 @@ import asyncio
 
 from tests.contract.support import Worker, bodies, firsts, holding, numbered, quiet, successor
 from tidegate.broker import Source
+from tidegate_rabbitmq import starvation
 
-from .support import on_both, on_classic, worker_at
+from .support import on_both, on_classic, on_quorum, worker_at
 
 MEGABYTE = 1 << 20
 
@@ -141,3 +142,20 @@ async def test_paused_workers_still_divide_the_backlog(rig):
     await rig.produce(source, numbered(20))
     await quiet()
     assert [await worker.subscription.backlog() for worker in workers] == [250, 250]
+
+
+@on_quorum
+async def test_a_worker_in_line_behind_a_single_active_consumer_does_not_start_again(rig, monkeypatch):
+    monkeypatch.setattr(starvation, "_PERIOD", 0.2)
+    source = await rig.source(arguments={"x-single-active-consumer": True})
+    former = await Worker.start(rig, source, settle=True, read_ahead=10)
+    await rig.produce(source, numbered(20))
+    await former.received(20)
+    former.subscription.resize(0)
+    await former.until(lambda: not former.assignment.intake.source.consumer.prefetch, "the pause")
+    active = await Worker.start(rig, source, read_ahead=10)
+    await rig.produce(source, numbered(50))
+    await active.received(10)
+    former.subscription.resize(10)
+    await asyncio.sleep(1.2)
+    assert not former.revocations
