@@ -138,12 +138,13 @@ class Publisher:
         """
         wire, unanswered = self.channel.wire, 0
         while unanswered < _MAX_UNANSWERED:
-            before = wire.bytes_taken
+            taken, confirms = wire.bytes_taken, wire.confirms
             try:
                 await self.channel.call(self.channel.pika.basic_qos)
             except Unanswered:
-                excused = self._paced or wire.blocked or wire.bytes_taken - before > _MOVING_BYTES
-                unanswered = 0 if excused else unanswered + 1
+                # Buffers on the way can hold minutes' worth, and then only confirms show that it moves.
+                moving = wire.confirms > confirms or wire.bytes_taken - taken > _MOVING_BYTES
+                unanswered = 0 if moving or self._paced or wire.blocked else unanswered + 1
             except BrokerError:
                 return False
             else:
@@ -153,6 +154,7 @@ class Publisher:
 
     def _on_confirm(self, frame: Any) -> None:
         method, pending = frame.method, self._pending
+        self.channel.wire.confirms += 1
         self.moved_at = time.monotonic()
         batches = []
         if method.multiple:

@@ -62,6 +62,8 @@ class Wire(AsyncioConnection):
         """When the latest answered ping was sent. What the broker sent before that has arrived."""
         self.blocked = False
         """Whether an alarm keeps the broker from reading it."""
+        self.confirms = 0
+        """How many have come, on any channel."""
         self._bytes_published = 0
         self._unread = bytearray()
         self._needed = 0

@@ -7,7 +7,9 @@ import pytest
 from tests.contract.support import REJECTED, bodies, holding, parked, successor
 from tests.rigs import eventually
 from tidegate.errors import BrokerError
-from tidegate_rabbitmq import channel, lock, parking, subscription
+from tidegate_rabbitmq import channel, lock, parking, publisher, subscription
+from tidegate_rabbitmq.copies import Outgoing
+from tidegate_rabbitmq.properties import persistent
 
 from .support import on_classic, worker_at
 
@@ -46,6 +48,18 @@ async def test_a_parked_message_that_is_still_arriving_is_waited_for(rig, monkey
     operator = rig.broker((await rig.proxy(RATE)).url)
     await operator.connect(rig.group)
     assert [each.message.body for each in await parked(operator, worker.source)] == [BODY]
+
+
+@on_classic
+async def test_copies_that_drain_slowly_from_a_buffer_keep_their_connection(rig, monkeypatch):
+    target, proxy = await rig.source(), await rig.proxy()
+    broker = rig.broker(proxy.url)
+    await broker.connect(rig.group)
+    monkeypatch.setattr(publisher, "_LATE", 0.1)
+    monkeypatch.setattr(channel, "_REQUEST_TIMEOUT", 0.5)
+    proxy.rate = 20_000
+    await broker._connector.link.send(target, [Outgoing(persistent(), bytes(1000))] * 50)
+    assert await rig.unsettled(target) == 50
 
 
 @on_classic
