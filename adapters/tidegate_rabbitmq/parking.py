@@ -14,16 +14,17 @@ import itertools
 import logging
 import math
 import sqlite3
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 
 from tidegate.broker import Parked
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.channel import Channel, ignore, together
 from tidegate_rabbitmq.consumer import MAX_PREFETCH
-from tidegate_rabbitmq.copies import PARKED_AT, unwrap, wrap
+from tidegate_rabbitmq.copies import PARKED_AT, PROBE, unwrap, wrap
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.properties import find_number
+from tidegate_rabbitmq.publisher import Unroutable
 from tidegate_rabbitmq.topology import Topology, send
 
 log = logging.getLogger("tidegate.rabbitmq")
@@ -35,6 +36,7 @@ _BYTES_PER_CHANNEL = 32 << 20
 _MAX_CHANNELS = 1000
 _TURN_TIMEOUT = 15
 _SILENCE = 5
+_POLL = 0.1
 _ROWS_AT_ONCE = 200
 _RENEWAL_BYTES = 1 << 20
 
@@ -93,12 +95,12 @@ class RabbitParking:
         try:
             try:
                 await self._renew()
-            except (BrokerError, TimeoutError) as error:
+            except BrokerError as error:
                 log.warning(
                     "Cannot renew the messages of %r, so if a policy gives it a delivery limit, "
                     "further looks can delete them: %s",
                     self._queue,
-                    str(error) or "RabbitMQ does not confirm their copies",
+                    error,
                 )
             with contextlib.suppress(BrokerError, TimeoutError):
                 async with asyncio.timeout(_TURN_TIMEOUT):
@@ -123,12 +125,25 @@ class RabbitParking:
             if not copies:
                 return
             self._check()
-            if self._link.blocked:
-                raise BrokerError("RabbitMQ has a memory or disk alarm")
-            await asyncio.wait_for(send(self._link, self._topology.parked, copies), _TURN_TIMEOUT)
+            # Only a connection that publishes hears of an alarm, and a copy sent into one may yet be stored.
+            with contextlib.suppress(Unroutable):
+                await self._unless_alarm(self._link.send("", [PROBE]))
+            await self._unless_alarm(send(self._link, self._topology.parked, copies))
             for channel, tag in originals:
                 channel.ack(0, [tag])
                 self._removed.add(channel)
+
+    async def _unless_alarm(self, publishing: Awaitable[None]) -> None:
+        """With no timeout, since copies that are given up on a narrow link would still arrive."""
+        sent = asyncio.ensure_future(publishing)
+        try:
+            while not sent.done():
+                if self._link.blocked:
+                    raise BrokerError("RabbitMQ has a memory or disk alarm")
+                await asyncio.wait([sent], timeout=_POLL)
+            sent.result()
+        finally:
+            sent.cancel()
 
     async def _let_go(self) -> None:
         # A channel holds acks back while the queue is behind. A new consumer is answered only when the

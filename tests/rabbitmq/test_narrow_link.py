@@ -51,6 +51,20 @@ async def test_a_parked_message_that_is_still_arriving_is_waited_for(rig, monkey
 
 
 @on_classic
+async def test_a_look_that_renews_parked_messages_slowly_leaves_each_once(rig, monkeypatch):
+    worker, messages = await holding(rig, [bytes(RATE // 10)] * 10)
+    await asyncio.gather(*(worker.assignment.park(message, REJECTED) for message in messages))
+    operator = rig.broker(f"{(await rig.proxy(RATE)).url}?delivery_limit=2")
+    await operator.connect(rig.group)
+    await parked(worker.broker, worker.source)
+    async with operator.parking(worker.source):
+        monkeypatch.setattr(parking, "_TURN_TIMEOUT", 0.5)
+    monkeypatch.undo()
+    await operator.close()
+    assert len(await parked(worker.broker, worker.source)) == 10
+
+
+@on_classic
 async def test_copies_that_drain_slowly_from_a_buffer_keep_their_connection(rig, monkeypatch):
     target, proxy = await rig.source(), await rig.proxy()
     broker = rig.broker(proxy.url)

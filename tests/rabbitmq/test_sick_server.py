@@ -18,6 +18,7 @@ from tests.contract.support import (
     successor,
 )
 from tests.contract.test_lanes import keyed
+from tests.faults.faults import alarmed
 from tests.rigs import Record, eventually
 from tidegate.broker import Source
 from tidegate.errors import BrokerError
@@ -338,6 +339,19 @@ async def test_parked_messages_outlast_looks_under_a_policy_with_a_delivery_limi
     assert len(first) == 300
     for _ in range(6):
         assert await listing() == first
+
+
+async def test_a_look_under_an_alarm_sends_no_copies(server, own, caplog):
+    worker, messages = await holding(own, numbered(5))
+    await asyncio.gather(*(worker.assignment.park(message, REJECTED) for message in messages))
+    await parked(worker.broker, worker.source)
+    operator = own.broker(f"{own.url}?delivery_limit=2")
+    await operator.connect(own.group)
+    async with alarmed(server):
+        await asyncio.wait_for(parked(operator, worker.source), 10)
+    assert "has a memory or disk alarm" in caplog.text
+    await operator.publish(worker.source, b"behind any copies", None, [])
+    assert len(await parked(worker.broker, worker.source)) == 5
 
 
 async def test_an_unordered_source_is_read_while_a_classic_lane_is_away(server, own, monkeypatch, caplog):
