@@ -41,6 +41,23 @@ def pool(workers, seconds=0.1):
     return lambda in_flight: (seconds * max(1, in_flight / workers), True)
 
 
+def queue(caller, workers):
+    """Returns the latency of a call that needs one of `workers` for some seconds."""
+    free_at = [0.0] * workers
+
+    def latency(seconds):
+        ends = max(heapq.heappop(free_at), caller.now) + seconds
+        heapq.heappush(free_at, ends)
+        return ends - caller.now
+
+    return latency
+
+
+def mixed(caller, random, workers, share, slow, quick):
+    latency = queue(caller, workers)
+    return lambda _: (latency(random.uniform(0.4, 1.6) * (slow if random.random() < share else quick)), True)
+
+
 def median(values):
     return sorted(values)[len(values) // 2]
 

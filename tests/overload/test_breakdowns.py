@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 
-from tidegate.dependencies.calls import TICK
+from tidegate.dependencies.calls import TICK, Calls
 
-from .caller import Caller, median, pool
+from .caller import Caller, median, mixed, pool
 
 
 class Brittle:
@@ -65,6 +65,34 @@ def test_an_outage_that_another_replica_caused_leaves_the_wall_standing(heard, k
     assert (max(caller.run(10, pool(1000, 0.2))) <= 30) == kept
 
 
+def test_a_replica_with_no_wall_keeps_to_that_of_the_others():
+    first, second = Caller(100), Caller(100)
+    first.run(60, Brittle(first, 30))
+    second.adaptive.hear([first.adaptive.share()])
+    assert max(second.run(20, pool(1000, 0.2))) <= 31
+    second.adaptive.hear([])
+    assert max(second.run(20, pool(1000, 0.2))) == 100
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_calls_that_fail_by_chance_are_no_outage(seed, caplog):
+    caller, random = Caller(50), Random(seed)
+    limits = caller.run(400, lambda _: (random.uniform(0.5, 1.5), random.random() > 0.7))
+    assert median(limits[-1000:]) >= 25
+    assert "all failed" not in caplog.text
+
+
+def test_a_bad_message_between_bursts_is_no_wall(caplog):
+    caller = Caller()
+    for _ in range(6):
+        caller.run(1.5, pool(1000, 0.2))
+        caller.running.clear()
+        for tick in range(200):
+            caller.now += TICK
+            caller.adaptive.update(Calls(failures=int(tick in (5, 110, 130))), caller.now)
+    assert "all failed" not in caplog.text
+
+
 @pytest.mark.parametrize("spread", [0.4, 0.8])
 @pytest.mark.parametrize("seed", [1, 4, 5, 44])
 def test_uneven_calls_are_soon_back_after_an_outage(seed, spread):
@@ -87,6 +115,34 @@ def test_work_goes_on_when_every_running_call_hangs(seconds, caplog):
     caller.run(10, lambda in_flight: pool(20)(in_flight - hung))
     assert 20 <= median(caller.run(10, lambda in_flight: pool(20)(in_flight - hung))) - hung <= 40
     assert "hang while newer ones succeed" in caplog.text
+
+
+def test_hung_calls_that_were_cancelled_keep_no_permits():
+    caller = Caller()
+    caller.run(20, pool(50))
+    caller.run(1, lambda _: (250, True))
+    hung = len(caller.running)
+    caller.run(10, lambda in_flight: pool(50)(in_flight - hung))
+    caller.running = sorted(call for call in caller.running if call[0] < 250)
+    assert median(caller.run(60, pool(50))[300:]) <= 80
+    assert median(caller.run(30, pool(10))[150:]) <= 20
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_very_slow_calls_are_not_taken_for_hung(seed, caplog):
+    caller = Caller()
+    caller.run(200, mixed(caller, Random(seed), 30, 0.05, 10, 0.01))
+    assert "hang" not in caplog.text
+
+
+def test_the_limit_recovers_once_calls_that_seemed_to_hang_have_succeeded(caplog):
+    limits = []
+    for seed in range(6):
+        caller = Caller(200)
+        caller.run(12, pool(30))
+        limits += caller.run(300, mixed(caller, Random(seed), 100, 0.02, 60, 0.05))
+    assert median(limits) >= 40
+    assert caplog.text.count("hang while") <= 12
 
 
 def test_a_dependency_that_has_stopped_gets_few_scouts():

@@ -97,6 +97,7 @@ figures = [
     "verdicts",
     "place",
     "struck",
+    "wall",
 ]
 names = st.sampled_from([*figures, *(f"trial_{name}" for name in figures), "other"])
 peers = st.lists(st.dictionaries(names, numbers | st.integers(0, 3)), max_size=3)

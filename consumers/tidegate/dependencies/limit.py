@@ -57,8 +57,9 @@ class AdaptiveLimit:
             log.warning(
                 "%d calls to %r hang while newer ones succeed. Give it a timeout", hung.count, self._name
             )
-            # The limit may have grown to make up for them.
-            self._search.resume(min(INITIAL, gauge.limit), 0)
+        elif hung.mistaken:
+            # The baseline may be that of the quick calls alone, and the slow ones would look like a queue.
+            self._search.restart()
         self._watch_for_outage()
         try:
             self._search.advance()
@@ -75,6 +76,8 @@ class AdaptiveLimit:
         report = self._replicas.share() | {"verdicts": self._search.aim.verdicts} | self._search.scores
         if self._outage.struck:
             report["struck"] = 1
+        if self._wall.most < math.inf:
+            report["wall"] = self._wall.most
         return report if wanted >= self._maximum else report | {"limit": wanted}
 
     @property
@@ -111,10 +114,12 @@ class AdaptiveLimit:
         if wall.follow(outage, self._gauge.now, others_struck=any(self._replicas.heard("struck"))):
             text = "Calls to %r all failed again just after its limit rose to %d. Keeping to %d for %g s"
             log.warning(text, self._name, outage.high, wall.most, wall.rest)
-        self._search.maximum = int(min(self._maximum, wall.most))
+        # One replica with no wall would take all that the others leave, and bring the dependency down again.
+        most = wall.most if wall.most < math.inf else max(self._replicas.heard("wall"), default=math.inf)
+        self._search.maximum = int(min(self._maximum, most))
         if outage.over:
             self._gauge.span = outage.span
-            self._outage = Outage(self._gauge, outage.usual)
+            self._outage = Outage(self._gauge, outage.usual, outage.odds)
             regain = outage.usual / 2
             start = min(INITIAL, regain)
             # Calls that timed out may have left work in a queue. A quota's short pause is better crept up to.

@@ -22,6 +22,7 @@ _RANGES = {
     "place": (0, 1),
     "struck": (0, 1),
     "limit": (1, 1e6),
+    "wall": (1, 1e6),
     "baseline": (-20, 20),
     "loaded": (-20, 20),
     "vote": (-1, 1),

@@ -96,14 +96,14 @@ class Search:
         next(self._steps)
 
     def restart(self) -> None:
+        self._leave_rounds()
         self._steps, self._base = self._start(), None
 
     def resume(self, limit: float, regain: float) -> None:
         """Climbs anew from `limit`, unless a jam is being cleared. At 1, calls are too few to go by."""
         if self.baseline is not None and self._base is None:
             return
-        self._replicas.probes.finish()
-        self._replicas.trials.finish()
+        self._leave_rounds()
         self.move_to(limit)
         self._regain, self._stride, self._grew_from, self._hold_until = regain, DOUBLE, 0, -math.inf
         base, last = self._base, self._gauge.last
@@ -135,6 +135,10 @@ class Search:
     def _margin(self) -> float:
         """Extra evidence needed to probe early: after a false alarm, or if one would cost every replica."""
         return TARGET if self._replicas or self._false_alarm else 0
+
+    def _leave_rounds(self) -> None:
+        self._replicas.probes.finish()
+        self._replicas.trials.finish()
 
     def _watch_for_jam(self, calls: Calls) -> None:
         """A jam ends whatever the search was doing, unless that is to clear one."""
@@ -173,8 +177,7 @@ class Search:
         """By Little's law, the dependency serves its rate times its unloaded latency at once."""
         gauge, before = self._gauge, self.wanted
         self._grew_from = 0
-        self._replicas.probes.finish()
-        self._replicas.trials.finish()
+        self._leave_rounds()
         if window := (yield from Drain(gauge, base, jam).run()):
             rate = jam.rate
             self.aim.begin_anew()
