@@ -13,7 +13,6 @@ from tidegate_rabbitmq.channel import Channel, ignore
 from tidegate_rabbitmq.consumer import FILL_TIME, MAX_PREFETCH, Consumer
 from tidegate_rabbitmq.copies import is_probe, unwrap
 from tidegate_rabbitmq.message import RabbitMessage
-from tidegate_rabbitmq.properties import find_number
 from tidegate_rabbitmq.stock import Stock
 
 # Acks wait this long for company, unless a quarter of the window is waiting.
@@ -173,7 +172,7 @@ class Feed:
             unacked[message.tag] = message
             size += message.size
             if message.redelivered:
-                message.deliveries = find_number(message.encoded, b"x-delivery-count") or 0
+                message.count_deliveries()
         count = len(messages)
         weight = min(self.arrivals, _SIZE_MEMORY)
         self.size = (self.size * weight + size) / (weight + count)

@@ -117,6 +117,10 @@ class RabbitMessage(Message):
     def stream_offset(self) -> int:
         return find_number(self.encoded, b"x-stream-offset") or 0
 
+    def count_deliveries(self) -> None:
+        """Read `deliveries`. Only on a redelivery is the header sure to be this queue's."""
+        self.deliveries = find_number(self.encoded, b"x-delivery-count") or 0
+
     def _decode(self) -> Headers:
         self._key = None
         headers: list[tuple[Any, Any]] = []

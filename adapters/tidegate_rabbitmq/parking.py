@@ -23,7 +23,6 @@ from tidegate_rabbitmq.consumer import MAX_PREFETCH
 from tidegate_rabbitmq.copies import PARKED_AT, PROBE, unwrap, wrap
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.message import RabbitMessage
-from tidegate_rabbitmq.properties import find_number
 from tidegate_rabbitmq.publisher import Unroutable
 from tidegate_rabbitmq.topology import Topology, send
 
@@ -192,8 +191,9 @@ class RabbitParking:
     def _row(self, channel: int, message: RabbitMessage) -> tuple[object, ...]:
         stored = message.route, message.encoded, message.body
         self._bytes += message.size
-        looks = (find_number(message.encoded, b"x-delivery-count") or 0) if message.redelivered else 0
-        worn = looks >= self._link.options.delivery_limit // 2
+        if message.redelivered:
+            message.count_deliveries()
+        worn = message.deliveries >= self._link.options.delivery_limit // 2
         try:
             at = float(unwrap(message, with_history=False).get(PARKED_AT, 0))
         except ValueError, TypeError:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.limit import INITIAL, AdaptiveLimit
 
-from .caller import Caller, median, pool, thrashing
+from .caller import Caller, median, pool, queue, thrashing
 
 
 def test_a_few_very_fast_calls_do_not_collapse_the_limit():
@@ -274,13 +274,12 @@ def test_a_slow_spell_that_has_passed_is_not_waited_out():
 
 
 def test_a_queue_that_only_cache_misses_stand_in_stays_short():
-    caller, random, free_at = Caller(), Random(0), [0.0] * 5
+    caller, random = Caller(), Random(0)
+    latency = queue(caller, 5)
 
     def answer(_):
         if random.random() > 0.1:
             return 0.002, True
-        worker = free_at.index(min(free_at))
-        free_at[worker] = max(free_at[worker], caller.now) + random.lognormvariate(math.log(0.2), 0.4)
-        return free_at[worker] - caller.now, True
+        return latency(random.lognormvariate(math.log(0.2), 0.4)), True
 
     assert 5 <= median(caller.run(120, answer)[600:]) <= 12

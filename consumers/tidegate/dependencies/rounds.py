@@ -28,7 +28,7 @@ class Rounds:
 
     def hear(self, peers: list[Report]) -> None:
         self._peers = [peer for peer in peers if "cut" in peer]
-        latest = max((peer["cut"] for peer in self._peers), default=0)
+        latest = self._latest
         if self.joined and latest > self.cut == self.measured and not self.running:
             # It missed that round, and would now measure the queue of those who have let go.
             # A newcomer with no baseline does join, to take their result for its first.
@@ -47,12 +47,16 @@ class Rounds:
     @property
     def running(self) -> bool:
         """Whether another replica has yet to finish the latest round."""
-        latest = max((peer["cut"] for peer in self._peers), default=0)
+        latest = self._latest
         return any(peer["cut"] == latest != peer.get("measured") for peer in self._peers)
+
+    @property
+    def _latest(self) -> float:
+        return max((peer["cut"] for peer in self._peers), default=0)
 
     def join(self) -> None:
         """Joins the round that has begun, or begins one."""
-        self.cut = max(peer["cut"] for peer in self._peers) if self.calling else self.cut + 1
+        self.cut = self._latest if self.calling else self.cut + 1
         self.joined += 1
         self.steps += 1
 
