@@ -9,6 +9,7 @@ from tenacity import AsyncRetrying, retry_if_not_result, wait_random_exponential
 from tidegate.errors import BrokerError
 from tidegate_rabbitmq.link import Denied, Link
 from tidegate_rabbitmq.options import Options
+from tidegate_rabbitmq.stalls import Stalls
 
 log = logging.getLogger("tidegate.rabbitmq")
 
@@ -46,6 +47,8 @@ class Connector:
         self._changed = asyncio.Condition()
         self._causes: set[str] = set()
         """Of the failures to connect that were logged in this outage."""
+        self._options = link.options
+        self._stalls = Stalls(link.options.heartbeat)
         self._task = asyncio.create_task(self._keep_open(), eager_start=False)
 
     async def ready(self) -> Link:
@@ -57,6 +60,7 @@ class Connector:
 
     async def close(self) -> None:
         self._closed = True
+        self._stalls.close()
         self._task.cancel()
         await asyncio.wait([self._task])
         await self._notify()
@@ -69,7 +73,7 @@ class Connector:
 
     async def _reconnect(self) -> bool:
         """Open a link and wait for its end. Returns whether there was one, and it lasted."""
-        options = self.link.options
+        options = self._options
         try:
             self.link = await Link(options).open(self.group)
         except BrokerError as error:
@@ -86,6 +90,7 @@ class Connector:
 
     async def _wait_for_loss(self) -> None:
         log.warning("%s. Reconnecting", await asyncio.shield(self.link.lost))
+        self._options = self._options.asking_for(self._stalls.next_heartbeat())
 
     async def _notify(self) -> None:
         async with self._changed:

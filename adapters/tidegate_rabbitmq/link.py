@@ -254,7 +254,10 @@ class Link:
                 try:
                     while not reply.done():
                         received = self._consuming.bytes_received
-                        await asyncio.wait([reply], timeout=timeout)
+                        # In steps, so that a stall of our own loop uses up only one.
+                        for _ in range(_PINGS_PER_TIMEOUT):
+                            if not reply.done():
+                                await asyncio.wait([reply], timeout=timeout / _PINGS_PER_TIMEOUT)
                         if received == self._consuming.bytes_received:
                             raise BrokerError(f"no answer for {timeout} s")
                     reply.result()

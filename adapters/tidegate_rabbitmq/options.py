@@ -1,5 +1,6 @@
 """The adapter's options, checked."""
 
+import copy
 import ssl
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,6 +28,12 @@ class Options(NamedTuple):
     @property
     def address(self) -> str:
         return f"{self.parameters.host}:{self.parameters.port}"
+
+    def asking_for(self, heartbeat: int) -> Options:
+        """With that heartbeat for the broker. The lease and our own wait for the broker stay as they are."""
+        parameters = copy.copy(self.parameters)
+        parameters.heartbeat = heartbeat
+        return self._replace(parameters=parameters)
 
 
 def check_options(

@@ -89,16 +89,20 @@ class Wire(AsyncioConnection):
 
     @contextlib.asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:
-        """Its clock stops while what is awaited may be behind a whole prefetch, as on a narrow link."""
+        """Its clock stops while what is awaited may be behind a whole prefetch, as on a narrow link.
+
+        It also stops while the loop stands still, when nothing is sent or read.
+        """
         loop, step = asyncio.get_running_loop(), seconds / _LOOKS_PER_TIMEOUT
         deadline, due = loop.time() + seconds, time.monotonic() + seconds
         timer: asyncio.TimerHandle
 
         def look(since: float) -> None:
-            nonlocal timer, deadline
+            nonlocal timer, deadline, due
             now = loop.time()
-            if self.holds_up(due):
-                deadline += now - since
+            late = max(now - since - step, 0)
+            due += late
+            deadline += now - since if self.holds_up(due) else late
             if not limit.expired():
                 limit.reschedule(now if self.heard_up_to >= due else deadline)
             timer = loop.call_later(step, look, now)
