@@ -103,8 +103,7 @@ class Epoch:
         return arrived
 
     def at_risk(self, message: RabbitMessage) -> bool:
-        """Whether a message of the source is halfway to being deleted for its many deliveries."""
-        return message.deliveries >= self.link.options.delivery_limit // 2
+        return self.link.options.at_risk(message.deliveries)
 
     @property
     def endangered(self) -> bool:

@@ -122,15 +122,20 @@ class Lane:
         try:
             depth = await self._epoch.link.depth(self.queue.name)
         except Away as error:
-            if self._epoch.topology.exclusive:
-                raise
-            if not self.away:
-                log.warning("What %r holds has to wait, and reading goes on. %s", self.queue.name, error)
-            self.away, depth = True, Depth(0, 0)
+            self.do_without(error)
+            depth = Depth(0, 0)
         else:
             self.away = False
         self.exists |= depth is not None
         return depth
+
+    def do_without(self, error: Away) -> None:
+        """Count it as away, or raise if the source cannot be read without it."""
+        if self._epoch.topology.exclusive:
+            raise error
+        if not self.away:
+            log.warning("What %r holds has to wait, and reading goes on. %s", self.queue.name, error)
+        self.away = True
 
     async def look(self) -> None:
         """Correct the count from the queue's depth, which leaves out messages in transit."""

@@ -149,8 +149,9 @@ class Lanes:
         epoch = self._epoch
         try:
             found = await epoch.link.depth(epoch.topology.lane(index, self._kind).name) is not None
-        except Away:
-            found = await self._lane(index).depth() is not None
+        except Away as error:
+            self._lane(index).do_without(error)
+            found = True
         if found:
             self._lane(index).exists = True
         return found

@@ -29,6 +29,10 @@ class Options(NamedTuple):
     def address(self) -> str:
         return f"{self.parameters.host}:{self.parameters.port}"
 
+    def at_risk(self, deliveries: int) -> bool:
+        """Whether a message is halfway to being deleted for its many deliveries."""
+        return deliveries >= self.delivery_limit // 2
+
     def asking_for(self, heartbeat: int) -> Options:
         """With that heartbeat for the broker. The lease and our own wait for the broker stay as they are."""
         parameters = copy.copy(self.parameters)

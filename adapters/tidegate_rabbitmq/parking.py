@@ -193,7 +193,7 @@ class RabbitParking:
         self._bytes += message.size
         if message.redelivered:
             message.count_deliveries()
-        worn = message.deliveries >= self._link.options.delivery_limit // 2
+        worn = self._link.options.at_risk(message.deliveries)
         try:
             at = float(unwrap(message, with_history=False).get(PARKED_AT, 0))
         except ValueError, TypeError:
