@@ -53,6 +53,7 @@ class Channel:
         """Called when the broker closes it or cancels its consumer, or the connection ends."""
         self._replies: set[asyncio.Future[Any]] = set()
         self._tags = itertools.count()
+        self._consumed = ""
         self._gone = asyncio.Event()
         self._opened = asyncio.Event()
         try:
@@ -109,6 +110,7 @@ class Channel:
 
     async def consume(self, queue: str, prefetch: int, **options: Any) -> str:
         tag = f"{next(self._tags):0{TAG_LENGTH}x}"
+        self._consumed = queue
         await self.call(self.pika.basic_qos, prefetch_count=prefetch)
         await self.call(
             self.pika.basic_consume, queue=queue, on_message_callback=ignore, consumer_tag=tag, **options
@@ -136,7 +138,8 @@ class Channel:
                 self.wire.close_channel(self.pika)
 
     def _on_cancel(self, _: object) -> None:
-        self.on_lost(BrokerError("RabbitMQ cancelled a consumer, as it does when the queue is deleted"))
+        cancelled = f"RabbitMQ cancelled a consumer of {self._consumed!r}"
+        self.on_lost(BrokerError(f"{cancelled}, as it does when the queue is deleted"))
 
     def _on_close(self, _: object, reason: Exception) -> None:
         self._gone.set()

@@ -17,7 +17,7 @@ from tidegate_rabbitmq.histories import Histories
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.message import RabbitMessage
 from tidegate_rabbitmq.state import State
-from tidegate_rabbitmq.topology import Queue, Topology, send
+from tidegate_rabbitmq.topology import Queue, Topology, send, warn_deleted
 
 log = logging.getLogger("tidegate.rabbitmq")
 
@@ -51,6 +51,7 @@ class Epoch:
         """The most bytes that the sink has had room for, which is about its cap."""
         self.outsize = 0.0
         """The size of messages that came too large for their window, for the next epoch to start from."""
+        self._deleted: set[str] = set()
         self._refusals: dict[object, str] = {}
         self._reported: str | None = None
         self._source = source
@@ -133,7 +134,9 @@ class Epoch:
             await self.brake.clear(self.link)
 
     async def copy(self, queue: Queue, copies: Sequence[Outgoing]) -> None:
-        await send(self.link, queue, copies)
+        if await send(self.link, queue, copies) and queue.name not in self._deleted:
+            self._deleted.add(queue.name)
+            warn_deleted(queue)
 
     async def insist(self, attempt: Callable[[], Awaitable[object]]) -> None:
         """Repeat until the broker accepts, and report it meanwhile."""

@@ -15,7 +15,7 @@ from tidegate_rabbitmq.feed import Feed
 from tidegate_rabbitmq.intake import FIRST_WINDOW
 from tidegate_rabbitmq.link import Away, Depth
 from tidegate_rabbitmq.message import RabbitMessage
-from tidegate_rabbitmq.topology import Queue, ensure
+from tidegate_rabbitmq.topology import Queue, ensure, warn_deleted
 
 log = logging.getLogger("tidegate.rabbitmq")
 
@@ -119,6 +119,7 @@ class Lane:
 
     async def depth(self) -> Depth | None:
         """`None` if there is no such queue. One that is `away` counts as empty."""
+        existed = self.exists
         try:
             depth = await self._epoch.link.depth(self.queue.name)
         except Away as error:
@@ -126,7 +127,11 @@ class Lane:
             depth = Depth(0, 0)
         else:
             self.away = False
-        self.exists |= depth is not None
+        if depth is not None:
+            self.exists = True
+        elif existed and self.exists:
+            self.exists = False
+            warn_deleted(self.queue)
         return depth
 
     def do_without(self, error: Away) -> None:

@@ -132,7 +132,7 @@ class RabbitParking:
                 channel.ack(0, [tag])
                 self._removed.add(channel)
 
-    async def _unless_alarm(self, publishing: Awaitable[None]) -> None:
+    async def _unless_alarm(self, publishing: Awaitable[object]) -> None:
         """With no timeout, since copies that are given up on a narrow link would still arrive."""
         sent = asyncio.ensure_future(publishing)
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -12,13 +13,13 @@ from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
 from tidegate_rabbitmq.assignment import RabbitAssignment
 from tidegate_rabbitmq.brake import Brake
-from tidegate_rabbitmq.channel import Unanswered
+from tidegate_rabbitmq.channel import Unanswered, together
 from tidegate_rabbitmq.connector import Connector
 from tidegate_rabbitmq.epoch import Epoch
 from tidegate_rabbitmq.link import Away, Link
 from tidegate_rabbitmq.lock import Lock
 from tidegate_rabbitmq.replay import check_replay
-from tidegate_rabbitmq.topology import Kind, Topology, ensure, fleet_queues, kind_of
+from tidegate_rabbitmq.topology import Kind, Topology, ensure, fleet_queues, is_missing, kind_of, warn_deleted
 
 log = logging.getLogger("tidegate.rabbitmq")
 
@@ -55,6 +56,8 @@ class RabbitSubscription:
         self._trouble: Reason | None = None
         self._may_declare: bool | None = None
         """Known while the side queues are known to be there."""
+        self._prepared = False
+        """Whether they have ever been there."""
         self._task: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._stopping = False
@@ -159,7 +162,10 @@ class RabbitSubscription:
 
     async def _prepare(self, link: Link) -> bool:
         if self._may_declare is None:
-            self._may_declare = await ensure(link, *self._topology.sides)
+            sides = self._topology.sides
+            missing = await together(is_missing(link, queue) for queue in sides) if self._prepared else []
+            self._may_declare, self._prepared = await ensure(link, *sides), True
+            warn_deleted(*itertools.compress(sides, missing))
             await ensure(link, *fleet_queues(self._connector.group))
         return self._may_declare
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,8 @@ from tidegate_rabbitmq.channel import ACCESS_REFUSED, PRECONDITION_FAILED, Refus
 from tidegate_rabbitmq.copies import Outgoing
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.publisher import Unroutable
+
+log = logging.getLogger("tidegate.rabbitmq")
 
 Kind = Literal["classic", "quorum", "stream"]
 
@@ -112,13 +115,27 @@ async def ensure(link: Link, *queues: Queue) -> bool:
     return all(outcomes)
 
 
-async def send(link: Link, queue: Queue, messages: Sequence[Outgoing]) -> None:
-    """Returns once they are confirmed. Declares the queue if it is missing."""
+async def send(link: Link, queue: Queue, messages: Sequence[Outgoing]) -> bool:
+    """Returns once they are confirmed, with whether the queue was missing and had to be declared."""
     try:
         await link.send(queue.name, messages)
     except Unroutable:
         await ensure(link, queue)
         await link.send(queue.name, messages)
+        return True
+    return False
+
+
+async def is_missing(link: Link, queue: Queue) -> bool:
+    try:
+        return await link.depth(queue.name) is None
+    except Refused:
+        return False
+
+
+def warn_deleted(*queues: Queue) -> None:
+    for queue in queues:
+        log.warning("The queue %r was deleted, with any messages that it held", queue.name)
 
 
 async def inspect(link: Link, queues: Iterable[Queue]) -> list[Destination]:
