@@ -16,7 +16,7 @@ from aiokafka.protocol.admin import CreateAclsRequest
 from tests.brokers import NativeKafka
 from tests.brokers.ports import HOST, free_port
 from tests.contract.support import FAILED, bodies, numbered
-from tests.rigs import Record, RecordingSink, eventually, open_rig
+from tests.rigs import Record, RecordingSink, eventually
 from tidegate.broker import Source
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
@@ -70,9 +70,8 @@ def server():
 
 
 @pytest.fixture
-async def rig(server):
-    async with open_rig("kafka", server.url) as opened:
-        yield opened
+def kafka_url(server):
+    return server.url
 
 
 def secure_url(server, password=PASSWORD, mechanism="scram-sha-512"):
