@@ -61,9 +61,14 @@ class Connections:
         try:
             async with asyncio.timeout(timeout) as limit:
                 connection = self._open.get(key)
-                if connection is None or not connection.connected():
-                    connection = await self._connect(key)
-                return await _exchange(connection, request, limit, timeout)
+                if connection is not None and connection.connected():
+                    try:
+                        return await _exchange(connection, request, limit, timeout)
+                    # A broker ends a SASL session that has expired by closing it at the next request.
+                    except errors.KafkaConnectionError:
+                        if self._closed:
+                            raise
+                return await _exchange(await self._connect(key), request, limit, timeout)
         except TimeoutError:
             if stuck := self._open.pop(key, None):
                 stuck.close()

@@ -27,11 +27,14 @@ from .support import commits_reach, committed, consumer, side, start
 pytestmark = pytest.mark.kafka
 
 PASSWORD = "correct-horse"
+SCRAM = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+SHORT_SESSION = 2
 
 
 @pytest.fixture(scope="module")
 def server():
-    broker = NativeKafka(format_args=["--add-scram", f"SCRAM-SHA-512=[name=worker,password={PASSWORD}]"])
+    users = [f"--add-scram=SCRAM-SHA-{bits}=[name=worker,password={PASSWORD}]" for bits in (256, 512)]
+    broker = NativeKafka(format_args=users)
     broker.secure_port = free_port()
     broker.certificate, key, both = (broker.folder / name for name in ("ca.pem", "key.pem", "both.pem"))
     request = f"req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:{HOST}"
@@ -45,14 +48,14 @@ def server():
     broker.settings |= {
         "listeners": ",".join(f"{name}://{HOST}:{port}" for name, port in ports.items()),
         "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL",
-        "sasl.enabled.mechanisms": "SCRAM-SHA-512,OAUTHBEARER",
+        "sasl.enabled.mechanisms": "SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER",
         "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": (
             "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "
             'unsecuredLoginStringClaim_sub="broker";'
         ),
-        "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": (
-            "org.apache.kafka.common.security.scram.ScramLoginModule required;"
-        ),
+        "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": SCRAM,
+        "listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config": SCRAM,
+        "listener.name.sasl_ssl.scram-sha-256.connections.max.reauth.ms": SHORT_SESSION * 1000,
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "allow.everyone.if.no.acl.found": "true",
         "super.users": "User:ANONYMOUS",
@@ -105,6 +108,14 @@ async def test_each_failure_to_connect_names_its_cause(rig, server):
         with pytest.raises(BrokerError, match=cause) as raised:
             await rig.broker(url).connect(rig.group)
         assert "horse" not in str(raised.value)
+
+
+async def test_a_login_that_has_expired_fails_no_request(rig, server):
+    broker = rig.broker(f"{secure_url(server, mechanism='scram-sha-256')}&metadata_max_age=60")
+    await broker.connect(rig.group)
+    await asyncio.sleep(SHORT_SESSION + 0.1)
+    await broker.inspect(Source(rig.name()))
+    assert broker.connected
 
 
 class Tokens(AbstractTokenProvider):
