@@ -145,6 +145,9 @@ class Lanes:
         def needed(start: int, stop: int) -> bool:
             return bool(left.range_cardinality(start, stop) or progress.aside.range_cardinality(start, stop))
 
+        # A lane that has lost one record may have lost millions, which must not take a fetch for every few.
+        thinned: set[bytes] = set()
+        gone, position = BitMap64(), left.min()
         for records, stop in itertools.chain([([], chunk.start)], batches(progress.partition, chunk, needed)):
             found: dict[int, Record | None] = dict.fromkeys(itertools.takewhile(stop.__gt__, left))
             for record in records:
@@ -153,10 +156,19 @@ class Lanes:
                     found[offset] = record
                 elif room > 0 and offset in progress.aside:
                     room -= self._keep(progress, record)
+            if None in found.values():
+                thinned.update(wanted[offset] for offset, record in found.items() if record is None)
+            if thinned and progress.aside.range_cardinality(position, stop):
+                absent = BitMap64(range(position, stop)) - BitMap64([record.offset for record in records])
+                gone |= progress.aside & absent
+            position = stop
             left.remove_range(0, stop)
             self._deliver(progress, found, wanted)
             if not left and room <= 0:
                 break
+        for lane in thinned:
+            if lane in self._requests and (lost := gone & self._offsets[lane].get(progress, BitMap64())):
+                self._take(lane, progress, [], lost)
 
     def _keep(self, progress: Progress, record: Record) -> int:
         key = progress, record.offset
@@ -182,27 +194,29 @@ class Lanes:
             if not front or front != offsets[: len(front)]:
                 continue
             records = [record for offset in front if (record := found[offset]) is not None]
-            self._take(lane, progress, front, len(records))
-            if gone := [offset for offset in front if found[offset] is None]:
-                progress.settled += gone
-                self._intake.vanished(len(gone))
-            try:
-                if records or not self.counts[lane]:
-                    self._intake.recalled(progress.messages(records), lane)
-            finally:
-                if not self.counts[lane]:
-                    del self.counts[lane], self._offsets[lane]
-                    self._requests.pop(lane, None)
+            self._take(lane, progress, records, BitMap64([each for each in front if found[each] is None]))
 
-    def _take(self, lane: bytes, progress: Progress, front: list[int], delivered: int) -> None:
+    def _take(self, lane: bytes, progress: Progress, records: list[Record], gone: BitMap64) -> None:
+        """Out of the lane: records to deliver, and offsets that are gone from the log."""
+        taken = gone | BitMap64([record.offset for record in records])
         parts = self._offsets[lane]
-        parts[progress].remove_range(0, front[-1] + 1)
+        parts[progress] -= taken
         if not parts[progress]:
             del parts[progress]
-        progress.aside -= BitMap64(front)
+        progress.aside -= taken
         if not progress.aside:
             self._partitions.discard(progress)
-        self.counts[lane] -= len(front)
-        self._requests[lane] -= delivered
+        self.counts[lane] -= len(taken)
+        self._requests[lane] -= len(records)
         if not self._requests[lane]:
             del self._requests[lane]
+        if gone:
+            progress.settled += gone
+            self._intake.vanished(len(gone))
+        try:
+            if records or not self.counts[lane]:
+                self._intake.recalled(progress.messages(records), lane)
+        finally:
+            if not self.counts[lane]:
+                del self.counts[lane], self._offsets[lane]
+                self._requests.pop(lane, None)

@@ -4,8 +4,9 @@ import random
 
 from tests.contract.support import FAILED, bodies, numbered
 from tests.rigs import Record, RecordingSink
+from tidegate_kafka import lanes
 
-from .support import start
+from .support import commits_reach, start
 
 
 class Sorter(RecordingSink):
@@ -76,3 +77,27 @@ async def test_recalled_messages_take_none_of_the_read_ahead(rig):
     await sink.received(6)
     sink.settle(fresh[0])
     await sink.saw(b"4")
+
+
+async def test_a_lane_passes_all_that_retention_took_in_one_fetch(rig, monkeypatch):
+    fetches = []
+
+    async def counted(*arguments, read=lanes.read):
+        fetches.append(arguments)
+        return await read(*arguments)
+
+    monkeypatch.setattr(lanes, "read", counted)
+    source = await rig.source()
+    await rig.produce(source, [Record(body, key) for body in numbered(200) for key in (b"one", b"other")])
+    sink = await start(rig, source, sink=Sorter())
+    await sink.until(lambda: sink.passed == 400)
+    await rig.truncate(source)
+    await rig.produce(source, [Record(b"kept", b"one")])
+    await sink.until(lambda: sink.passed == 401)
+
+    sink.assignment.recall(b"one", 1)
+    await sink.saw(b"kept")
+    assert (sink.lost, dict(sink.assignment.lanes), len(fetches)) == (200, {b"other": 200}, 1)
+    sink.assignment.recall(b"other", 1)
+    await commits_reach(rig, source, 401)
+    assert (sink.lost, dict(sink.assignment.lanes)) == (400, {})
