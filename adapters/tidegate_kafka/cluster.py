@@ -10,7 +10,7 @@ from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.offset import OffsetRequest
 
 from tidegate_kafka import protocol
-from tidegate_kafka.connections import Channel, Connections
+from tidegate_kafka.connections import Channel, Connections, UnansweredError
 from tidegate_kafka.options import Address, Options
 from tidegate_kafka.protocol import KafkaError, MetadataRequest, Partition, by_topic, check
 from tidegate_kafka.tasks import Tasks, log, persist, wait
@@ -24,6 +24,7 @@ _METADATA_TIMEOUT = 4.0
 _REFRESH_GAP = 0.2
 _REFRESH_WHILE_MISSING = 1.0
 _PAUSE_WHILE_AWAY = 0.5
+_SILENT_COORDINATOR = "If that broker is up, __consumer_offsets may have too few in-sync replicas"
 
 
 class Topic(NamedTuple):
@@ -146,9 +147,13 @@ class Cluster:
             address = self._coordinators[group] = found.host, found.port
         try:
             return await self.send(address, channel, request, timeout)
-        except KafkaError:
+        except KafkaError as error:
             self._coordinators.pop(group, None)
             self.doubt()
+            if isinstance(error, UnansweredError) and error.code == protocol.TIMED_OUT:
+                asked = type(request).__name__.removesuffix("Request")
+                cause = f"{error.cause} to {asked} for the group {group!r}. {_SILENT_COORDINATOR}"
+                raise UnansweredError(error.code, address, cause) from None
             raise
 
     def check_group(self, group: str, code: int, what: str) -> None:

@@ -37,6 +37,7 @@ class UnansweredError(KafkaError):
     def __init__(self, code: int, address: Address, cause: str) -> None:
         super().__init__(code, _where(address), cause)
         self.address = address
+        self.cause = cause
 
 
 class Connections:
@@ -72,7 +73,7 @@ class Connections:
         except TimeoutError:
             if stuck := self._open.pop(key, None):
                 stuck.close()
-            raise UnansweredError(TIMED_OUT, address, f"no answer in {timeout:g} s") from None
+            raise UnansweredError(TIMED_OUT, address, f"no answer in {round(timeout, 1):g} s") from None
         except NotImplementedError, errors.IncompatibleBrokerVersion:
             raise KafkaError(_UNSUPPORTED_VERSION, where, "Tidegate needs Kafka 2.8 or newer") from None
         except errors.SaslAuthenticationFailed:

@@ -3,9 +3,13 @@
 import asyncio
 import time
 
+import pytest
+
 from tests.contract.support import bodies, numbered, quiet
 from tests.rigs import Record, RecordingSink, eventually
+from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
+from tidegate_kafka.protocol import HeartbeatRequest
 
 from .support import commits_reach, committed, consumer, evict, put, start
 
@@ -221,3 +225,16 @@ async def test_a_lease_that_ran_out_is_won_back_by_joining_again(rig):
     generation, group.lease = group.generation, 0
     await sink.until(lambda: group.generation > generation and group.lease > time.monotonic())
     assert (assignment.lease, sink.revocations) == (group.lease, [])
+
+
+async def test_a_coordinator_that_is_silent_is_reported_with_the_request_and_a_likely_cause(rig):
+    proxy = await rig.proxy()
+    broker = rig.broker(proxy.url)
+    await broker.connect(rig.group)
+    cluster, request = broker._link.cluster, HeartbeatRequest(rig.group, 1, "member", None)
+    await cluster.ask_coordinator(rig.group, "heartbeat", request)
+    proxy.black_hole()
+    report = f"no answer in 0.3 s to Heartbeat for the group '{rig.group}'.* too few in-sync replicas"
+    with pytest.raises(BrokerError, match=report):
+        await cluster.ask_coordinator(rig.group, "heartbeat", request, 1 / 3)
+    proxy.heal()
