@@ -1,6 +1,7 @@
 """Which brokers and topics exist, and which broker serves what."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
@@ -24,6 +25,7 @@ _METADATA_TIMEOUT = 4.0
 _REFRESH_GAP = 0.2
 _REFRESH_WHILE_MISSING = 1.0
 _PAUSE_WHILE_AWAY = 0.5
+_QUOTA_WARNING_GAP = 60
 _SILENT_COORDINATOR = "If that broker is up, __consumer_offsets may have too few in-sync replicas"
 
 
@@ -58,6 +60,7 @@ class Cluster:
         self._coordinators: dict[str, Address] = {}
         self._doubted = asyncio.Event()
         self._warned_until = 0.0
+        self._quota_warned_at: dict[tuple[Address, str], float] = {}
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -212,6 +215,14 @@ class Cluster:
                     self._warned_until = deadline
                     log.warning("%s. Trying again for up to %g s", error, patience)
             await asyncio.sleep(_PAUSE_WHILE_AWAY)
+
+    async def obey_quota(self, address: Address, what: str, milliseconds: int) -> None:
+        """Wait as a reply has asked. Until then the broker reads nothing from that connection."""
+        now, client = time.monotonic(), self.options.client_id
+        if now > self._quota_warned_at.get((address, what), -math.inf) + _QUOTA_WARNING_GAP:
+            self._quota_warned_at[address, what] = now
+            log.warning("Kafka at %s:%d holds back the %s of %r by a quota", *address, what, client)
+        await asyncio.sleep(milliseconds / 1000)
 
     async def _metadata(self, names: Collection[str] | None) -> Any:
         # Keep to one node, since nodes learn of a change at different moments.

@@ -6,7 +6,6 @@ long poll now in flight lacks. So an idle partition never holds up a busy one.
 """
 
 import asyncio
-import math
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
@@ -16,7 +15,7 @@ from tidegate_kafka.connections import Channel
 from tidegate_kafka.options import Address
 from tidegate_kafka.protocol import KafkaError, Partition
 from tidegate_kafka.records import RESPONSE_BYTES, Chunk, fetch_request, to_chunk
-from tidegate_kafka.tasks import BACK_OFF, Tasks, log
+from tidegate_kafka.tasks import BACK_OFF, Tasks
 
 # A record ends the wait at once. The longer one follows a poll that brought none.
 _TAIL_WAIT, _IDLE_WAIT = 0.5, 2.0
@@ -25,7 +24,6 @@ _QUICK_WAIT = 0.01
 # Enough to fill a response. Naming more would only cost time.
 _BEHIND_BYTES = 2 * RESPONSE_BYTES
 _NEW_SESSION = 0, 0
-_QUOTA_WARNING_GAP = 60
 # Fetches are reported once they have failed for longer than it takes to replace a dead leader.
 _PATIENCE = 20.0
 
@@ -115,7 +113,6 @@ class _Node:
         self._session = _NEW_SESSION
         self._in_session: Wanted = {}
         self._tailing: Wanted = {}
-        self._warned_at = -math.inf
         self._tail_wake = asyncio.Event()
         self._quick_wake = asyncio.Event()
 
@@ -212,11 +209,7 @@ class _Node:
                 cursor.received(chunk)
         self.wake()
         if reply.throttle_time_ms:
-            if (now := time.monotonic()) > self._warned_at + _QUOTA_WARNING_GAP:
-                self._warned_at = now
-                client = self._cluster.options.client_id
-                log.warning("Kafka at %s:%d holds back the fetches of %r by a quota", *self._address, client)
-            await asyncio.sleep(reply.throttle_time_ms / 1000)
+            await self._cluster.obey_quota(self._address, "fetches", reply.throttle_time_ms)
 
 
 def _enough(behind: Iterable[Cursor]) -> Iterator[Cursor]:

@@ -187,8 +187,10 @@ class Producer:
     async def _send(self, address: Address, partitions: list[Partition]) -> None:
         unanswered = dict.fromkeys(partitions, 0)
         failure = KafkaError(0, "Cannot write to Kafka", "its reply left out a partition")
+        throttle = 0
         try:
             reply = await self._cluster.send(address, "produce", self._request(unanswered))
+            throttle = reply.throttle_time_ms
             for topic, answers in reply.topics:
                 for number, code, offset, *_ in answers:
                     partition = Partition(topic, number)
@@ -205,6 +207,9 @@ class Producer:
             failure = KafkaError(0, "Cannot write to Kafka", f"the client raised {type(error).__name__}")
         for partition, count in unanswered.items():
             self._failed(partition, count, failure)
+        if throttle:
+            # A request sent now could time out unread, and be stored both then and when it is repeated.
+            await self._cluster.obey_quota(address, "writes", throttle)
         self._sending.discard(address)
         self._schedule()
 
