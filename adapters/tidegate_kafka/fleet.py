@@ -51,7 +51,7 @@ class Fleet:
     async def _listen(self, channel: Channel) -> AsyncIterator[tuple[str, bytes | None]]:
         topic_id = await self.ensure()
         kept: dict[str, bytes | None] | None = {}
-        position = 0
+        position, deaf = 0, False
         while not self._cluster.closed:
             try:
                 current = await self.ensure()
@@ -67,8 +67,17 @@ class Fleet:
             except BrokerError as error:
                 if isinstance(error, KafkaError) and error.code == protocol.OUT_OF_RANGE:
                     position = 0
+                elif _lasts(error) and not self._cluster.closed:
+                    if kept is not None:
+                        raise
+                    if not deaf:
+                        log.warning("No new order is heard, and group-wide rates will trickle. %s", error)
+                    deaf = True
                 await asyncio.sleep(_RETRY)
                 continue
+            if deaf:
+                log.info("Orders are heard again")
+                deaf = False
             position = chunk.stop
             for record in records:
                 if (key := _key(record)) is None:
@@ -92,6 +101,11 @@ class Fleet:
                 self._checked = cluster.topic(name).id
                 cluster.watched[name] = 1
             return cluster.topic(name).id
+
+
+def _lasts(error: BrokerError) -> bool:
+    """A deleted topic is made again at the next try."""
+    return not isinstance(error, KafkaError) or not (error.passing or error.code == protocol.UNKNOWN_TOPIC)
 
 
 def _key(record: Record) -> str | None:

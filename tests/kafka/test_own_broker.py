@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import aclosing
 
 import pytest
 from aiokafka.abc import AbstractTokenProvider
@@ -29,6 +30,7 @@ pytestmark = pytest.mark.kafka
 PASSWORD = "correct-horse"
 SCRAM = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
 SHORT_SESSION = 2
+EVERYTHING, WRITE, DESCRIBE_CONFIGS = 2, 4, 10
 
 
 @pytest.fixture(scope="module")
@@ -148,10 +150,10 @@ async def test_a_token_provider_that_raises_fails_a_publish_and_not_the_next(rig
         await broker.close()
 
 
-async def allow(rig, user, topic):
+async def allow(rig, user, topic, operation=EVERYTHING):
     """A topic is open to everyone until it is opened to someone."""
-    a_topic, literal, everything, allowed = 2, 3, 2, 3
-    request = CreateAclsRequest(a_topic, topic, literal, f"User:{user}", "*", everything, allowed)
+    a_topic, literal, allowed = 2, 3, 3
+    request = CreateAclsRequest(a_topic, topic, literal, f"User:{user}", "*", operation, allowed)
     reply = await rig.admin._send_request(request)
     assert [code for code, _ in reply.creation_responses] == [0]
 
@@ -192,6 +194,35 @@ async def test_a_missing_permission_is_not_waited_for(rig, server):
     async with asyncio.timeout(10):
         with pytest.raises(BrokerError, match="AUTHORIZATION"):
             await rig.subscribe(broker, source)
+
+
+async def test_a_fleet_topic_that_may_not_be_read_is_reported(rig, server, caplog):
+    caplog.set_level(logging.INFO)
+    fleet = f"tidegate.{rig.group}.fleet"
+    broker = rig.broker(secure_url(server))
+    await broker.connect(rig.group)
+    async with aclosing(broker.listen()) as listener, asyncio.TaskGroup() as tasks:
+        assert await anext(listener) == ("", None)
+        for operation in WRITE, DESCRIBE_CONFIGS:
+            await allow(rig, "worker", fleet, operation)
+        heard = tasks.create_task(listen_until(listener, "last"))
+
+        async def reported():
+            await broker.broadcast("order", b"", keep=False)
+            return "No new order is heard" in caplog.text
+
+        await eventually(reported)
+        with pytest.raises(BrokerError, match="AUTHORIZATION"):
+            await anext(broker.listen())
+        await allow(rig, "worker", fleet)
+        await broker.broadcast("last", b"", keep=False)
+        await heard
+    assert (caplog.text.count("No new order"), caplog.text.count("Orders are heard again")) == (1, 1)
+
+
+async def listen_until(listener, last):
+    while (await anext(listener))[0] != last:
+        pass
 
 
 async def test_a_broker_that_is_frozen_at_the_first_contact_is_waited_for(rig, server):
