@@ -98,7 +98,7 @@ class Fleet:
         async with self._lock:
             if self._checked is None or cluster.topic_id(name) != self._checked:
                 await topics.ensure(cluster, [self.spec])
-                self._checked = cluster.topic(name).id
+                self._checked = topics.identify(cluster, name, self._checked)
                 cluster.watched[name] = 1
             return cluster.topic(name).id
 

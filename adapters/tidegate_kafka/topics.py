@@ -11,7 +11,7 @@ from tidegate.errors import BrokerError, ConfigError
 from tidegate_kafka import protocol
 from tidegate_kafka.cluster import Cluster
 from tidegate_kafka.protocol import KafkaError, Partition, check
-from tidegate_kafka.tasks import persist
+from tidegate_kafka.tasks import log, persist
 
 _TOPIC_RESOURCE = 2
 _NAME = re.compile(r"[A-Za-z0-9._-]+")
@@ -161,6 +161,14 @@ async def ensure(cluster: Cluster, specs: Sequence[Spec], source: str | None = N
         found = await persist(lambda: _examine_created(cluster, specs, source), _CREATION_PATIENCE)
     if unsafe := [each for each in found if each.status != "ok"]:
         raise UnsafeError(unsafe)
+
+
+def identify(cluster: Cluster, name: str, earlier: str | None) -> str:
+    """A side topic's id. Warns if it is no longer the `earlier` one."""
+    current = cluster.topic(name).id
+    if earlier not in {None, current}:
+        log.warning("The topic %r was deleted and has been made again. What it held is lost", name)
+    return current
 
 
 async def trim(cluster: Cluster, below: Mapping[Partition, int]) -> None:

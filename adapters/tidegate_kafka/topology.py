@@ -35,6 +35,7 @@ class Topology:
         self._unsafe: set[str] = set()
         self._checked: dict[str, str | None] = {}
         self._checked_at = 0.0
+        self._side_ids: dict[str, str] = {}
         self._lock = asyncio.Lock()
 
     def wait(self) -> float:
@@ -114,6 +115,8 @@ class Topology:
             self._unsafe = error.names
             raise
         self._unsafe = set()
+        for spec in self.side:
+            self._side_ids[spec.name] = topics.identify(cluster, spec.name, self._side_ids.get(spec.name))
         if self.prepared:
             return
         if source.replay:

@@ -40,7 +40,7 @@ async def test_a_recreated_source_is_read_from_its_start_and_its_neighbour_never
     assert (other.revocations, sink.troubles) == ([], {})
 
 
-async def test_a_deleted_parking_topic_is_made_again_and_old_purges_hide_nothing(rig):
+async def test_a_deleted_parking_topic_is_made_again_and_old_purges_hide_nothing(rig, caplog):
     source = await rig.source()
     await rig.produce(source, numbered(4))
     sink = await start(rig, source)
@@ -69,6 +69,7 @@ async def test_a_deleted_parking_topic_is_made_again_and_old_purges_hide_nothing
     await sink.assignment.park(messages[3], REJECTED)
     assert [each.message.body for each in await parked(sink.broker, source)] == [b"2", b"3"]
     assert sink.revocations == []
+    assert caplog.text.count("was deleted and has been made again") == 1
 
 
 async def test_a_side_topic_that_would_expire_messages_is_refused_at_the_start(rig):
