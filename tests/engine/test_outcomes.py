@@ -19,6 +19,8 @@ from tenacity import (
 )
 
 from tidegate import App, ConfigError, Context, Defer, Overloaded, Park, Retry
+from tidegate.errors import BrokerError
+from tidegate.reasons import Reason
 from tidegate.testing import Harness
 
 from .tools import Order, bodies, now, reasons, run_virtually, until
@@ -395,3 +397,26 @@ def test_a_loop_that_ends_around_a_running_app_costs_no_attempt(app):
     stuck.clear()
     run_virtually(restart())
     assert calls == [(b"1", 1), (b"1", 1), (b"2", 1)]
+
+
+async def test_a_copy_that_is_taken_at_last_does_not_clear_the_adapters_own_report(app, caplog, monkeypatch):
+    @app.handler("s")
+    async def handle(body: bytes):
+        raise Park("no")
+
+    refusals = [BrokerError("too large")]
+
+    async def park(*_):
+        if refusals:
+            raise refusals.pop()
+        intake.trouble(Reason.COPY_REFUSED, "would expire")
+
+    async with Harness(app) as harness:
+        await harness.advance(1)
+        intake = harness.engine.intakes["s"]
+        monkeypatch.setattr(type(intake.holding.assignment), "park", park)
+        await harness.send("s", b"a")
+        assert intake.tally.troubles == {Reason.COPY_REFUSED: "would expire"}
+        intake.trouble(Reason.COPY_REFUSED, None)
+        assert not intake.tally.troubles
+    assert (caplog.text.count("too large"), caplog.text.count("would expire")) == (1, 1)

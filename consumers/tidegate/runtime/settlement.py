@@ -216,7 +216,7 @@ class Settlement:
                         self._refused_copies += not refused
                         refused = True
                         detail = str(error) if isinstance(error, BrokerError) else describe(error)
-                        self._tally.trouble(Reason.COPY_REFUSED, detail)
+                        self._tally.trouble(Reason.COPY_REFUSED, detail, by=self)
                     else:
                         job.holding.settle(job)
                         return
@@ -225,7 +225,7 @@ class Settlement:
             finally:
                 self._refused_copies -= refused
                 if refused and not self._refused_copies:
-                    self._tally.trouble(Reason.COPY_REFUSED, None)
+                    self._tally.trouble(Reason.COPY_REFUSED, None, by=self)
 
         _spawn(job, copy())
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Literal
 
 from tidegate.reasons import Reason
@@ -20,6 +20,7 @@ class Tally:
         self.troubles: dict[Reason, str] = {}
         """The faults that stand now, with their details."""
         self._source = source
+        self._reports: dict[Reason, dict[object, str]] = defaultdict(dict)
         self._unlogged: dict[tuple[Action, Reason], tuple[int, str]] = {}
         self._logged_at: dict[tuple[Action, Reason], float] = {}
 
@@ -28,14 +29,19 @@ class Tally:
         before, earlier = self._unlogged.get((action, reason), (0, ""))
         self._unlogged[action, reason] = before + count, example or earlier
 
-    def trouble(self, reason: Reason, detail: str | None) -> None:
+    def trouble(self, reason: Reason, detail: str | None, *, by: object = None) -> None:
+        """Where several report one reason, it stands until each has ended its own. The earliest is shown."""
+        reports = self._reports[reason]
         if detail is None:
-            if self.troubles.pop(reason, None) is not None:
-                log.info("%r is clear of %s", self._source, reason)
-            return
-        if reason not in self.troubles:
-            log.warning("%r has trouble (%s): %s", self._source, reason, detail)
-        self.troubles[reason] = detail
+            reports.pop(by, None)
+        else:
+            if by not in reports and detail not in reports.values():
+                log.warning("%r has trouble (%s): %s", self._source, reason, detail)
+            reports[by] = detail
+        if reports:
+            self.troubles[reason] = next(iter(reports.values()))
+        elif self.troubles.pop(reason, None) is not None:
+            log.info("%r is clear of %s", self._source, reason)
 
     def report(self, now: float = math.inf) -> None:
         """Log each kind that is due. With no time given, all are."""
