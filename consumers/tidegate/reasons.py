@@ -29,6 +29,7 @@ class Reason(StrEnum):
     LEVEL = "level"
     BREAKER = "breaker"
     OPERATOR = "operator"
+    STUCK = "stuck"
 
     # Trouble that lasts until it is cleared
     DISCONNECTED = "disconnected"

@@ -401,7 +401,7 @@ async def test_the_wait_for_a_thread_is_latency_to_the_limit_and_no_cost_to_the_
 
     async with bare(app) as harness:
         queued, (route,) = Queued(harness, monkeypatch), harness.engine.routes
-        route.own.succeeded = lambda starts, times: latencies.extend(times)
+        route.own.succeeded = lambda starts, times, *_: latencies.extend(times)
         fill(harness, 1)
         await harness.advance("10s")
         (job,) = harness.engine.workers.jobs()

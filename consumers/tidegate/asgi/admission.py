@@ -20,6 +20,7 @@ class Admission:
     def __init__(self, governor: Governor, rank: int, uses: Sequence[str]) -> None:
         self.governor = governor
         self.rank = rank
+        self.caller = rank, None
         self.uses = uses
         self._bulkheads = [governor.bulkheads[name] for name in uses]
 

@@ -30,9 +30,9 @@ class Baseline:
         self.proven = False
         """Whether a lower limit has been seen to give no lower latency."""
 
-    @property
-    def seconds(self) -> float:
-        return max(math.exp(self.score) - SLACK, 0)
+    def seconds(self, like: Window) -> float:
+        """For calls of the same kinds as these."""
+        return max(math.exp(self.score + like.mix) - SLACK, 0)
 
     def over(self, window: Window) -> float:
         """How much slower these calls were, as a logarithm."""

@@ -11,6 +11,7 @@ from tidegate.dependencies.calls import TICK, Calls
 from tidegate.dependencies.door import Door
 from tidegate.dependencies.limit import AdaptiveLimit
 from tidegate.dependencies.line import Line
+from tidegate.dependencies.mix import Mix
 from tidegate.dependencies.nesting import Nesting
 from tidegate.dependencies.place import Place
 from tidegate.dependencies.rate import Bucket
@@ -62,6 +63,8 @@ class Bulkhead:
         self.rate_limited = -math.inf
         """When work last waited for the rate limit."""
         self.reservation: Reservation | None = None
+        self.routes = 0
+        """How many need it."""
         self.waiting = 0
         """Messages in memory that need it."""
         self.on_room: Callable[[], None] = lambda: None
@@ -69,6 +72,7 @@ class Bulkhead:
         self._paused_until = 0.0
         self._contested = False
         self._line = Line()
+        self._mix = Mix()
         self._passed_over = 0
         self._timer: asyncio.TimerHandle | None = None
         self._reopens_at = math.inf
@@ -195,7 +199,11 @@ class Bulkhead:
             self.give_back()
             raise
 
-    def succeeded(self, starts: list[float], latencies: list[float]) -> None:
+    def succeeded(
+        self, starts: list[float], latencies: list[float], handler: object, tenants: list[bytes | None]
+    ) -> None:
+        self.calls.handlers += [handler] * len(starts)
+        self.calls.tenants += tenants
         self.calls.starts += starts
         self.calls.latencies += latencies
         self.breaker.succeeded(len(starts), max(starts), self._clock.now())
@@ -232,6 +240,7 @@ class Bulkhead:
         calls, self.calls = self.calls, Calls()
         calls.in_flight, self._contested = self.in_flight, False
         if calls.latencies:
+            calls.sizes = self._mix.sizes(calls, now)
             mean = sum(calls.latencies) / len(calls.latencies)
             self.latency += (mean - self.latency) * (0.3 if self.latency else 1)
         if self.adaptive is not None:

@@ -26,6 +26,11 @@ class Calls:
     """Whether work waited because the concurrency limit was reached."""
     in_flight: int = 0
     """Calls running at the end of the tick."""
+    handlers: list[object] = field(default_factory=list)
+    """Who made each call that succeeded: a route, or outside handlers a priority."""
+    tenants: list[bytes | None] = field(default_factory=list)
+    sizes: list[float] = field(default_factory=list)
+    """What the `Mix` makes of them."""
 
     @property
     def ended(self) -> int:

@@ -31,6 +31,10 @@ class Run(Protocol):
     def rank(self) -> int: ...
 
     @property
+    def caller(self) -> tuple[object, bytes | None]:
+        """Its route, or a request's priority, and its tenant."""
+
+    @property
     def deadline(self) -> float: ...
 
     @property
@@ -243,7 +247,8 @@ class Call:
         try:
             # A generator is closed with this when its reader has had enough.
             if error is None or isinstance(error, GeneratorExit):
-                bulkhead.succeeded([started], [self._governor.clock.now() - started])
+                handler, tenant = self._run.caller if self._run else (self._priority, None)
+                bulkhead.succeeded([started], [self._governor.clock.now() - started], handler, [tenant])
                 bulkhead.door.away(self._away)
                 if self._run is not None:
                     self._run.call_succeeded(bulkhead)

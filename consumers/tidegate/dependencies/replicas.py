@@ -79,7 +79,9 @@ class Replicas:
 
     def report(self, window: Window, vote: int) -> None:
         """Finishes a probe's round. `vote` is 1 to cut further, and -1 to stop."""
-        measured = {"score": window.score, "error": window.error} if math.isfinite(window.error) else {}
+        measured = (
+            {"score": window.score + window.mix, "error": window.error} if math.isfinite(window.error) else {}
+        )
         self.probes.finish({"vote": vote} | measured)
 
     def go_deeper(self, window: Window) -> bool:
@@ -95,6 +97,7 @@ class Replicas:
         others = [(peer["score"], peer["error"]) for peer in self.probes.others("score", "error")]
         if others and math.isfinite(window.error):
             score, error = pooled(others)
+            score -= window.mix
             gap = window.score - score, math.hypot(error, window.error)
             # At a low limit, one round has too few calls to tell a replica that is half as slow again.
             self._gap = pooled([gap, (self._gap[0], self._gap[1] * _FADE)])

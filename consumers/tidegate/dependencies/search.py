@@ -83,7 +83,7 @@ class Search:
         """What a newcomer needs to take on the baseline, once that is known to hold no queue."""
         base, last = self._base, self._gauge.last
         if base and base.proven and last:
-            return {"baseline": round(base.score, 3), "loaded": round(last.score, 3)}
+            return {"baseline": round(base.score + last.mix, 3), "loaded": round(last.score + last.mix, 3)}
         return {}
 
     @property
@@ -163,7 +163,7 @@ class Search:
         base = Baseline(window)
         if self.baseline is None and (theirs := self._replicas.scores):
             self._joined_at = self._gauge.now
-            if base.inherit(*theirs):
+            if base.inherit(*(score - window.mix for score in theirs)):
                 self._replicas.probes.catch_up()
                 self._probe_at = self._trial_at = self._gauge.now + _PROBE_EVERY
         yield from self._steer(base, window)
@@ -183,7 +183,7 @@ class Search:
             self.aim.begin_anew()
             self._stride = DOUBLE
             if window.samples and base.over(window) < DOUBLE:
-                self.move_to(max(rate * base.seconds * math.exp(self.aim.target), gauge.limit))
+                self.move_to(max(rate * base.seconds(window) * math.exp(self.aim.target), gauge.limit))
             elif window.samples and (window.rate < rate / 2 or window.limit == 1) and not self._replicas:
                 # It is half idle and no quicker: slower, then, and not smaller.
                 self.move_to(min(rate * window.mean, before) * _PROBE_DEPTH)
@@ -196,7 +196,7 @@ class Search:
     def _run(self, base: Baseline, window: Window) -> Ticks[None]:
         gauge = self._gauge
         while True:
-            self.baseline, before = base.seconds, window
+            self.baseline, before = base.seconds(window), window
             if not base.lossy(window):
                 self._peak = max(self._peak, self._sustained)
             if self.is_new:
@@ -344,7 +344,7 @@ class Search:
 
     def _back_off(self, base: Baseline, window: Window, grew_from: float) -> Ticks[None]:
         """Falls back to as many calls as the dependency did serve at once."""
-        served = window.rate * max(window.mean, base.seconds)  # A short window favours quick calls.
+        served = window.rate * max(window.mean, base.seconds(window))  # A short window favours quick calls.
         fitting = min(max(served, window.used / 2, grew_from), window.used * (1 - _CREEP))
         fitting = min(fitting, window.used * math.exp(self.aim.target - base.over(window)))
         if grew_from:
@@ -395,7 +395,7 @@ class Search:
             if len(windows) > 1:
                 self.aim.knee.moved()
             self.aim.knee.resume(base)
-            yield from gauge.ease(self.wanted, base.seconds)
+            yield from gauge.ease(self.wanted, base.seconds(loaded))
 
     def _bounded(self, limit: float) -> float:
         return min(max(limit, 1), self.maximum)

@@ -59,7 +59,9 @@ class Window:
         self.samples = 0
         self.pooled: tuple[float, float] | None = None
         """The `score` and `error` of these calls together with other replicas'."""
-        self._fourth_roots = self._roots = self._sum = self._squares = self._slowest = 0.0
+        self._sum = self._squares = self._sizes = self._size_squares = 0.0
+        self._fourth_roots = self._by_size = self._roots = self._ratios = self._slowest = 0.0
+        """Of each latency over its call's size."""
 
     def add(self, calls: Calls, now: float) -> None:
         latencies = thinned(calls.latencies)
@@ -68,13 +70,24 @@ class Window:
         self.lost += calls.ended - len(calls.latencies)
         self.saturated |= calls.saturated
         self.samples += len(latencies)
-        least = median_high(latencies) * _LEAST if latencies else 0.0
-        roots = [math.sqrt(latency if latency > least else least) for latency in latencies]
-        self._roots += sum(roots)
-        self._fourth_roots += sum(map(math.sqrt, roots))
+        sizes = calls.sizes or [1.0] * len(latencies)
         self._sum += sum(latencies)
-        self._slowest = max([self._slowest, *latencies])
         self._squares += math.hypot(*latencies) ** 2
+        self._sizes += sum(sizes)
+        self._size_squares += math.hypot(*sizes) ** 2
+        ratios = [(latency + SLACK) / size for latency, size in zip(latencies, sizes, strict=True)]
+        least = median_high(ratios) * _LEAST if ratios else 0.0
+        fourth_roots = [(ratio if ratio > least else least) ** 0.25 for ratio in ratios]
+        self._fourth_roots += sum(fourth_roots)
+        self._by_size += math.sumprod(fourth_roots, sizes)
+        self._roots += math.hypot(*fourth_roots) ** 2
+        self._ratios += sum(ratios)
+        self._slowest = max([self._slowest, *ratios])
+
+    @property
+    def mix(self) -> float:
+        """The logarithm of the calls' mean size."""
+        return math.log(self._sizes / self.samples) if self.samples else 0.0
 
     @property
     def mean(self) -> float:
@@ -87,7 +100,7 @@ class Window:
         A plain mean lets a few dear calls hide a queue in front of all the others. A median misses a
         queue that only the cache misses stand in. So do fourth roots, once misses take most of the time.
         """
-        return self.pooled[0] if self.pooled else math.log(max(self._typical, self._skewed) + SLACK)
+        return self.pooled[0] if self.pooled else math.log(max(self._typical, self._skewed) or SLACK)
 
     @property
     def error(self) -> float:
@@ -104,7 +117,7 @@ class Window:
         if self._skewed > self._typical:
             return self.tail - 1
         spread = self._roots * self.samples / self._fourth_roots**2 - 1
-        return spread * (4 * self._typical / (self._typical + SLACK)) ** 2
+        return 16 * spread * (3 + self._size_squares * self.samples / self._sizes**2) / 4
 
     @property
     def tail(self) -> float:
@@ -114,7 +127,7 @@ class Window:
     @property
     def goodput(self) -> float:
         """The logarithm of successes a second while the limit is in full use, by Little's law."""
-        return math.log(self.limit * max(1 - self.loss, 0.01) / (self.mean or SLACK))
+        return math.log(self.limit * max(1 - self.loss, 0.01) / (self.mean or SLACK)) + self.mix
 
     @property
     def goodput_error(self) -> float:
@@ -176,12 +189,15 @@ class Window:
 
     @property
     def _typical(self) -> float:
-        return (self._fourth_roots / self.samples) ** 4 if self.samples else 0.0
+        """Half by the number of calls and half by their time, so that no kind hides the queue of another."""
+        if not self.samples:
+            return 0.0
+        return ((self._fourth_roots / self.samples + self._by_size / self._sizes) / 2) ** 4
 
     @property
     def _skewed(self) -> float:
         """The slowest call is left out, because one alone is no queue."""
-        return (self._sum - self._slowest) / self.samples / _SKEW if self.samples else 0.0
+        return (self._ratios - self._slowest) / self.samples / _SKEW if self.samples else 0.0
 
     def _standard_error(self, variance: float) -> float:
         if self.samples < 2:

@@ -112,11 +112,12 @@ def _of_tenants(route: Route, tenant: bytes | None, now: float) -> Found:
     blame, gated = route.blame, route.queue.gated.keys()
     waiting = {each.name for each in route.queue.ring} | gated
     pushed_back = {name for name, until in blame.pushed_back.items() if until > now}
-    capped = gated - {*route.paused_tenants, *blame.open, *blame.pushed_back}
+    capped = gated - {*route.paused_tenants, *blame.open, *blame.pushed_back, *blame.stuck.tenants}
     causes = [
         (Reason.OPERATOR, {*route.paused_tenants}, "paused by an operator"),
         (Reason.BREAKER, blame.open, "held back after many failures, and only probes run until one succeeds"),
         (Reason.OVERLOADED, pushed_back, "waiting as long as the dependency asked"),
+        (Reason.STUCK, {*blame.stuck.tenants}, "held back by calls that do not end, until one succeeds"),
         ("tenant_cap", capped, "at the `max_concurrency` or `rate` of the `[tenants]` settings"),
     ]
     nobody_runs = not waiting.difference(*(names for _, names, _ in causes))

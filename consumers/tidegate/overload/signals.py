@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from operator import truediv
 from typing import NamedTuple
 
 from tidegate.dependencies.calls import Calls
@@ -28,6 +29,8 @@ _NORM_FALLS = 20.0
 class _Tick(NamedTuple):
     at: float
     latencies: list[float]
+    ratios: list[float]
+    """Each over the size of its kind of call."""
     succeeded: int
     ended: int
     timeouts: int
@@ -52,8 +55,13 @@ class DependencySignals:
         succeeded, timeouts, push_backs = len(calls.latencies), len(calls.timeouts), len(calls.push_backs)
         ended = calls.ended + calls.refusals
         if ended or calls.retries:
-            sample = thinned(calls.latencies, 64)
-            tick = _Tick(now, sample, succeeded, ended, timeouts, push_backs, calls.refusals, calls.retries)
+            sample = thinned(thinned(calls.latencies), 64)
+            ratios = (
+                list(map(truediv, sample, thinned(calls.sizes, 64), strict=True)) if calls.sizes else sample
+            )
+            tick = _Tick(
+                now, sample, ratios, succeeded, ended, timeouts, push_backs, calls.refusals, calls.retries
+            )
             self._ticks.append(tick)
             self._count += ended
             self._fresh, self._began = True, min(self._began, now)
@@ -77,15 +85,17 @@ class DependencySignals:
         if not latencies:
             return {}
         count = len(latencies)
-        median = latencies[count // 2]
-        readings = {"latency_p50": median, "latency_p99": latencies[count * 99 // 100]}
+        readings = {"latency_p50": latencies[count // 2], "latency_p99": latencies[count * 99 // 100]}
         # The low end of the median's 95% confidence interval, so that chance raises no level.
         rank = math.floor(count / 2 - math.sqrt(count) + 0.5)
         if rank < 0 or count < 5:
             return readings
-        typical = max(median, _SHORTEST_NORM)
+        ratios = sorted(ratio for tick in self._ticks for ratio in tick.ratios)
+        median = ratios[count // 2]
+        least = _SHORTEST_NORM * (median / latencies[count // 2] if median else 1)
+        typical = max(median, least)
         norm = typical if self.norm is None or self._ticks[0].at < self._began + _FIRST_CALLS else self.norm
-        readings["latency_ratio"] = latencies[rank] / norm
+        readings["latency_ratio"] = ratios[rank] / max(norm, least)
         self._readings += 1
         weight = min(elapsed, _WINDOW * 5) / (_NORM_RISES if median > norm else _NORM_FALLS)
         if readings["latency_ratio"] < 2:

@@ -18,6 +18,7 @@ from tidegate.runtime.workers import Workers
 from tidegate.scheduling.batches import BatchRoute
 from tidegate.scheduling.caps import TenantRules
 from tidegate.scheduling.route import Route
+from tidegate.scheduling.stuck import OLD
 from tidegate.settings import DependencySettings, SourceSettings, sections_for
 
 log = logging.getLogger("tidegate")
@@ -200,6 +201,10 @@ class Engine:
             route.running = 0
         for job in self.workers.jobs():
             job.route.running += len(job.members)
+        old = self.workers.begun_before(now - OLD)
+        for route in self.routes:
+            if route in old or route.blame.stuck.silent_since:
+                route.watch(old[route], now)
         self.steering.observe(self.routes, now)
         self.governor.holds_messages = any(
             route.running or (not route.paused and (route.queue.ring or route.retries))

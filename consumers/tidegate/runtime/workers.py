@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -100,6 +101,13 @@ class Workers:
 
     def jobs(self) -> list[Job]:
         return [runner.job for runner in self._all if runner.job is not None]
+
+    def begun_before(self, moment: float) -> defaultdict[Route, list[Job]]:
+        jobs = defaultdict(list)
+        for runner in self._all:
+            if runner.started < moment and runner.job is not None:
+                jobs[runner.job.route].append(runner.job)
+        return jobs
 
     def cancel(self, holding: Holding) -> bool:
         """Give up on the assignment's running jobs. Returns whether there were any."""

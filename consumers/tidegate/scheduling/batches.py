@@ -17,6 +17,7 @@ class Batch(Job):
     def __init__(self, heads: list[Job], followers: list[Job]) -> None:
         first = heads[0]
         super().__init__(first.message, first.route, first.tenant, None, first.holding, first.arrived)
+        self.queue = first.queue
         self.history = next((job.history for job in heads if job.history), None)
         self.size = len(heads) + len(followers)
         self.heads = heads

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from tidegate.clock import Clock
 from tidegate.dependencies.breaker import Breaker, Witness
 from tidegate.dependencies.bulkhead import LONGEST_PAUSE, Bulkhead
+from tidegate.dependencies.rate import Bucket
 from tidegate.history import History
 from tidegate.outcomes import Overloaded
 from tidegate.reasons import Reason
 from tidegate.scheduling.job import Job
+from tidegate.scheduling.stuck import Stuck
 from tidegate.selectors import as_text
 
 log = logging.getLogger("tidegate")
@@ -19,6 +21,9 @@ _TENANTS_KEPT = 2048
 # Push-back from two tenants within this many seconds is the dependency's, not theirs.
 _TOGETHER = 2.0
 _RECENT = 5.0
+_IN_A_ROW = 3
+# Log lines a minute about single tenants. Hundreds of them may fail and recover by turns.
+_LINES = 20
 
 
 class Blame:
@@ -31,22 +36,28 @@ class Blame:
         """The tenants whose breakers are open."""
         self.pushed_back: dict[bytes | None, float] = {}
         """Until when each tenant was asked to stay away."""
+        self.stuck = Stuck()
         self._source = source
         self._bulkheads = list(bulkheads)
         self._clock = clock
+        self._lines = Bucket(_LINES / 60, clock.now() - 60, 60)
         self._breakers: dict[bytes | None, Breaker] = {}
+        self._losses: dict[bytes | None, tuple[int, float]] = {}
+        """How many calls each ailing tenant has lost in a row, and when it lost the first."""
         self._last_push_back: tuple[bytes | None, float] = (None, -math.inf)
 
     def failed(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
         now, tenant = self._clock.now(), job.tenant
         if any(member.tenant != tenant for member in job.members):
             tenant = None
+        alone = tenant is not None and self._lost_alone(tenant, bulkhead, started)
         if isinstance(error, Overloaded):
             if tenant is None:
                 bulkhead.pushed_back(started, error.retry_after)
             else:
-                self._push_back(job, bulkhead, error.retry_after, started)
-            return
+                self._push_back(job, bulkhead, error.retry_after, started, alone=alone)
+            if not alone:
+                return
         history, message = job.history and job.history.moved_back(self._clock.wall()), job.message
         witness = Witness(
             message.id or (hash(message.body), message.key, job.arrived if history is None else 0),
@@ -58,10 +69,10 @@ class Blame:
         if now - others < _RECENT and own.breaker.last_success < others - _TOGETHER:
             # Other handlers' calls succeed, while this one's have not for a while: the fault is its own.
             bulkhead = own
-        if tenant not in self.open:
+        if not alone:
             bulkhead.failed(witness, started, timed_out=isinstance(error, TimeoutError))
         if tenant is not None and not bulkhead.breaker.is_open:
-            breaker = self.ailing[tenant] = self._breaker(tenant)
+            breaker = self.ailing[tenant]
             breaker.failed(witness._replace(tenant=None), started, now)
             self._note(tenant, breaker)
 
@@ -73,6 +84,7 @@ class Blame:
     def tenant_succeeded(self, tenant: bytes | None, started: float, now: float) -> None:
         breaker = self.ailing[tenant]
         breaker.succeeded(1, started, now)
+        self._losses.pop(tenant, None)
         self._note(tenant, breaker)
         if not breaker.doubting:
             del self.ailing[tenant]
@@ -100,15 +112,39 @@ class Blame:
             self._note(tenant, breaker)
         self.pushed_back = {tenant: until for tenant, until in self.pushed_back.items() if until > now}
 
-    def _push_back(self, job: Job, bulkhead: Bulkhead, retry_after: float | None, started: float) -> None:
+    def watch(self, old: Sequence[Job], limit: int, now: float) -> None:
+        for tenant in self.stuck.review(old, limit, now):
+            self._log(logging.WARNING, tenant, "is held back: its calls do not end")
+
+    def held_back(self, now: float) -> dict[bytes | None, Reason]:
+        reasons = {tenant: Reason.OVERLOADED for tenant, until in self.pushed_back.items() if until > now}
+        return (
+            reasons
+            | dict.fromkeys(self.stuck.tenants, Reason.STUCK)
+            | dict.fromkeys(self.open, Reason.BREAKER)
+        )
+
+    def _lost_alone(self, tenant: bytes, bulkhead: Bulkhead, started: float) -> bool:
+        """Counts a lost call. Returns whether it says nothing of the dependency, which serves the others."""
+        count, since = self._losses.get(tenant, (0, started))
+        self._losses[tenant] = count + 1, since
+        self.ailing[tenant] = self._breaker(tenant)
+        suspect = count + 1 >= _IN_A_ROW or tenant in self.stuck.tenants
+        return tenant in self.open or (suspect and bulkhead.breaker.last_success > since)
+
+    def _push_back(
+        self, job: Job, bulkhead: Bulkhead, retry_after: float | None, started: float, *, alone: bool
+    ) -> None:
         now, tenant = self._clock.now(), job.tenant
+        if retry_after and len(self.pushed_back) < _TENANTS_KEPT:
+            self.pushed_back[tenant] = now + min(retry_after, LONGEST_PAUSE)
+        if alone:
+            return
         other, at = self._last_push_back
         self._last_push_back = tenant, now
         # One tenant that is told when to come back has a full endpoint of its own: others need not slow down.
-        alone = other == tenant or now - at > _TOGETHER
-        if retry_after and len(self.pushed_back) < _TENANTS_KEPT:
-            self.pushed_back[tenant] = now + min(retry_after, LONGEST_PAUSE)
-        if not (alone and retry_after) or job.route.queue.has_one_tenant():
+        own = retry_after and (other == tenant or now - at > _TOGETHER)
+        if not own or job.route.queue.has_one_tenant():
             bulkhead.pushed_back(started, None)
 
     def _breaker(self, tenant: bytes) -> Breaker:
@@ -117,6 +153,7 @@ class Blame:
             oldest = next(iter(self._breakers))
             del self._breakers[oldest]
             self.ailing.pop(oldest, None)
+            self._losses.pop(oldest, None)
             self.open.discard(oldest)
         if not breaker.doubting:
             # Its successes go unrecorded while it is well, so take the dependency's for them.
@@ -126,11 +163,20 @@ class Blame:
     def _note(self, tenant: bytes | None, breaker: Breaker) -> None:
         if breaker.is_open != (tenant in self.open):
             self.open ^= {tenant}
-            name = as_text(tenant or b"")[:100]
             if breaker.is_open:
-                log.warning("Tenant %r of %r is held back: its messages keep failing", name, self._source)
+                self._log(logging.WARNING, tenant, "is held back: its messages keep failing")
             else:
-                log.info("Tenant %r of %r is no longer held back", name, self._source)
+                self._log(logging.INFO, tenant, "is no longer held back")
+
+    def _log(self, level: int, tenant: bytes | None, news: str) -> None:
+        now = self._clock.now()
+        if self._lines.wait(now):
+            level = logging.DEBUG
+        else:
+            self._lines.take()
+        who = "The handler" if tenant is None else f"Tenant {as_text(tenant)[:100]!r}"
+        count = len(self.held_back(now)) if log.isEnabledFor(level) else 0
+        log.log(level, "%s of %r %s%s", who, self._source, news, f" ({count} held back in all)" * (count > 1))
 
     def _over(self, job: Job) -> list[Breaker]:
         breakers = [bulkhead.breaker for bulkhead in self._bulkheads]

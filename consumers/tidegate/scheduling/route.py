@@ -34,11 +34,11 @@ class Route:
     # Past 30 attributes in a `__dict__`, CPython finds each of them, and each method, the slow way.
     __slots__ = (
         "__weakref__", "_capped", "_instant", "_instants", "_marked", "_reservation", "_retry_credit",
-        "_rules", "_scheduler", "_starts", "_times", "_took_at", "_unchecked", "bind", "blame", "bulkheads",
-        "call", "clears", "full_needs", "handled", "handler", "holding", "is_replay", "level", "listed",
-        "mean_time", "needs", "on_success", "own", "paused", "paused_tenants", "policy", "queue", "rank",
-        "retries", "running", "screen", "screening", "settings", "source", "timeout", "times", "unfinished",
-        "whole_call",
+        "_rules", "_scheduler", "_starts", "_tenants", "_times", "_took_at", "_unchecked", "bind", "blame",
+        "bulkheads", "call", "clears", "full_needs", "handled", "handler", "holding", "is_replay", "level",
+        "listed", "mean_time", "needs", "on_success", "own", "paused", "paused_tenants", "permits", "policy",
+        "queue", "rank", "retries", "running", "screen", "screening", "settings", "source", "timeout",
+        "times", "unfinished", "whole_call",
     )  # fmt: skip
 
     call: Callable[[Job], Awaitable[Any]]
@@ -86,6 +86,8 @@ class Route:
         self.paused_tenants: Collection[bytes | None] = ()
         self.screening = False
         self.listed = False
+        self.permits = 0
+        """Calls of the handler that are running."""
         self.running = 0
         """Messages in the handler, as of the last tick."""
         self.handled = 0
@@ -100,17 +102,27 @@ class Route:
         self._capped = rules.capped and handler.tenant is not None
         self._starts: list[float] = []
         self._times: list[float] = []
+        self._tenants: list[bytes | None] = []
         self._instants, self._instant = 0, (0.0, 0.0)
         self._retry_credit = 0.0
         self._took_at = clock.now()
         self._unchecked = False
         self._marked: Sequence[Bulkhead] = ()
+        for bulkhead in self.bulkheads:
+            bulkhead.routes += 1
         self.whole_call.door.whole_calls[own] = lambda: own.in_flight
         self.set_gate()
 
     @property
     def breaker_open(self) -> bool:
         return any(bulkhead.breaker.is_open for bulkhead in self.bulkheads)
+
+    def scarce(self) -> Bulkhead | None:
+        """A bulkhead that has one permit left for it, or none."""
+        for bulkhead, share in self.needs:
+            if bulkhead.in_flight + 1 >= bulkhead.limit * share:
+                return bulkhead
+        return None
 
     def take(self, now: float, needs: Needs) -> Job | None:
         """The next job, with all of its permits, or nothing."""
@@ -142,6 +154,7 @@ class Route:
         job = self._next(now) if checked else self.queue.pop(now)
         if job is not None:
             job.busy = True
+            self.permits += 1
             if guarded:
                 self._took_at = now
                 self._drop_reservation()
@@ -185,6 +198,7 @@ class Route:
         self.queue.push_front(job)
 
     def release(self, job: Job, elapsed: float, handed_over: Collection[Bulkhead] = ()) -> None:
+        self.permits -= 1
         for bulkhead in self._marked:
             if bulkhead not in handed_over:
                 bulkhead.door.away(elapsed)
@@ -202,6 +216,7 @@ class Route:
         if (took := ended - started) > _INSTANT:
             self._starts.append(started)
             self._times.append(took)
+            self._tenants.append(job.tenant)
         else:
             self._instants += 1
             self._instant = started, took
@@ -241,14 +256,23 @@ class Route:
         if count := self._instants:
             self._starts += [self._instant[0]] * count
             self._times += [self._instant[1]] * count
+            self._tenants += [None] * count
             self._instants = 0
         if starts := self._starts:
-            times, self._starts, self._times = self._times, [], []
+            times, tenants = self._times, self._tenants
+            self._starts, self._times, self._tenants = [], [], []
             self.timeout = self._usual_timeout()
-            self.whole_call.succeeded(starts, times)
+            if self.blame.stuck.silent_since:
+                self.blame.stuck.succeeded(tenants, self.holding.clock.now())
+            self.whole_call.succeeded(starts, times, self, tenants)
             if self.whole_call is not self.own:
                 self.own.breaker.succeeded(len(starts), max(starts), self.holding.clock.now())
             self.mean_time += (self.times.add(times) - self.mean_time) * (0.3 if self.mean_time else 1)
+
+    def watch(self, old: Sequence[Job], now: float) -> None:
+        """Takes the jobs that have run for long. Holding them back is of use only to others."""
+        if self.handler.tenant is not None or any(one.routes > 1 for one in self.bulkheads):
+            self.blame.watch(old, min(one.limit for one in self.bulkheads), now)
 
     def tick(self, now: float) -> None:
         if self.paused or self.breaker_open or not (self.queue.ring or self.retries):
@@ -262,7 +286,8 @@ class Route:
             self._has_work()
 
     def set_gate(self) -> None:
-        needed = self._capped or self.paused_tenants or self.blame.open or self.blame.pushed_back
+        blame = self.blame
+        needed = self._capped or self.paused_tenants or blame.open or blame.pushed_back or blame.stuck.tenants
         self.queue.gate = self._gate if needed else None
 
     def _has_all_calls(self, needs: Needs) -> bool:
@@ -318,8 +343,14 @@ class Route:
             return False
         if self._capped and not self._rules.admits(name, now, self.queue.ungate):
             return False
+        due = blame.stuck.tenants.get(name)
+        # A last permit may be the limit's scout, and must not hang too while other tenants could use it.
+        if due is not None and (now < due or (len(self.queue.ring) > 1 and self.scarce())):
+            return False
         if name in blame.open:
             if blame.ailing[name].probe_wait(now):
                 return False
             tenant.jump(blame.ailing[name].probe(now, len(tenant.ready)))
+        if due is not None:
+            blame.stuck.rest(name, now)
         return True

@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 
+from tidegate.dependencies.bulkhead import Bulkhead
 from tidegate.overload.levels import PRIORITIES
 from tidegate.scheduling.job import Job
 from tidegate.scheduling.route import Route
@@ -60,12 +62,37 @@ class Scheduler:
         return None
 
     def _take_from(self, routes: deque[Route], now: float, *, favoured: bool) -> Job | None:
+        passed = 0
         for _ in range(len(routes)):
             route = routes[0]
             if not route.queue.ring and not route.retries:
                 self.delist(route)
                 continue
             routes.rotate(-1)
-            if (job := route.take(now, route.full_needs if favoured else route.needs)) is not None:
+            if route.permits and (scarce := route.scarce()):
+                job = _share_out(route, scarce, routes, now, favoured=favoured)
+            else:
+                job = route.take(now, route.full_needs if favoured else route.needs)
+            if job is not None:
+                if passed:
+                    # Those that had no permit keep their places, or the first of them would get every one.
+                    routes.remove(route)
+                    routes.rotate(passed)
+                    routes.append(route)
                 return job
+            passed += 1
         return None
+
+
+def _share_out(
+    route: Route, scarce: Bulkhead, routes: deque[Route], now: float, *, favoured: bool
+) -> Job | None:
+    """A last permit goes by the permits held. By turns alone, slow calls would end up with all of them."""
+    if favoured:
+        return route.take(now, route.full_needs) if route.permits < scarce.limit / _FAVOUR_EVERY else None
+    if scarce.in_flight < scarce.limit:
+        fewer = [one for one in routes if one.permits < route.permits and scarce in one.bulkheads]
+        for rival in sorted(fewer, key=attrgetter("permits")):
+            if (job := rival.take(now, rival.needs)) is not None:
+                return job
+    return route.take(now, route.needs)

@@ -123,12 +123,7 @@ def _handler(engine: Engine, route: Route, running: int) -> HandlerStatus:
     subjects, blame, now = engine.subjects[route], route.blame, engine.clock.now()
     broken = route.breaker_open
     paused = route.paused or (Reason.BREAKER if broken else None)
-    held_back = dict.fromkeys(route.paused_tenants, Reason.OPERATOR)
-    for tenant in blame.open:
-        held_back.setdefault(tenant, Reason.BREAKER)
-    for tenant, until in blame.pushed_back.items():
-        if until > now:
-            held_back.setdefault(tenant, Reason.OVERLOADED)
+    held_back = blame.held_back(now) | dict.fromkeys(route.paused_tenants, Reason.OPERATOR)
     return HandlerStatus(
         name=route.handler.name,
         priority=route.settings.priority,

@@ -1,0 +1,193 @@
+"""Handlers and tenants whose calls to one dependency take very different times, or fail by themselves."""
+
+import asyncio
+import logging
+from collections import Counter
+from random import Random
+
+import pytest
+
+from tidegate import Overloaded
+from tidegate.overload.levels import Level
+from tidegate.testing import Harness
+
+from .tools import now, until
+
+
+class Neighbours:
+    """A quiet party beside one with a backlog: two handlers of these priorities, or else two tenants."""
+
+    def __init__(self, app, priorities, quiet, busy, **dependency):
+        self.db = app.dependency("db", **dependency)
+        self.waits, self.started, self.done = [], Counter(), Counter()
+        self.sources = ["quiet", "busy"] if priorities else ["in", "in"]
+
+        async def call(body):
+            party, sent = body.split()
+            self.started[party] += 1
+            await (quiet if party == "quiet" else busy)()
+            self.done[party] += 1
+            if party == "quiet":
+                self.waits.append(now() - float(sent))
+
+        async def first(body: str):
+            await call(body)
+
+        async def second(body: str):
+            await call(body)
+
+        if priorities:
+            app.handler("quiet", uses=self.db, priority=priorities[0])(first)
+            app.handler("busy", uses=self.db, priority=priorities[1])(second)
+        else:
+            app.handler("in", uses=self.db, tenant="header:tenant")(first)
+
+    def flood(self, harness, count):
+        for _ in range(count):
+            harness.put(self.sources[1], "busy 0", headers={"tenant": "busy"})
+
+    async def trickle(self, harness, seconds):
+        """Twenty a second. Forgets what happened before."""
+        self.waits.clear()
+        self.started.clear()
+        self.done.clear()
+        for _ in range(seconds * 20):
+            harness.put(self.sources[0], f"quiet {now()}", headers={"tenant": "quiet"})
+            await harness.advance(0.05)
+
+
+def lasting(seconds):
+    random = Random(0)
+    return lambda: asyncio.sleep(seconds * random.uniform(0.5, 1.5))
+
+
+PARTIES = [None, ("urgent", "background"), ("high", "default"), ("default", "default")]
+
+
+@pytest.mark.parametrize("priorities", PARTIES[:2])
+async def test_a_backlog_of_slower_calls_is_not_taken_for_a_queue(app, priorities):
+    pool = asyncio.Semaphore(20)
+
+    async def work(sleep):
+        async with pool:
+            await sleep()
+
+    quick, slow = lasting(0.05), lasting(1)
+    both = Neighbours(app, priorities, lambda: work(quick), lambda: work(slow))
+    async with Harness(app) as harness:
+        await both.trickle(harness, 5)
+        both.flood(harness, 1200)
+        await both.trickle(harness, 25)
+        await both.trickle(harness, 20)
+        assert both.done["busy"] > 0.8 * 19 * 20
+        assert sorted(both.waits)[len(both.waits) // 2] < 0.5
+
+
+async def test_a_backlog_of_slower_calls_raises_no_level(app):
+    both = Neighbours(app, PARTIES[1], lasting(0.02), lasting(0.5), adaptive=False, max_concurrency=40)
+    async with Harness(app) as harness:
+        await both.trickle(harness, 5)
+        both.flood(harness, 1000)
+        for _ in range(8):
+            await both.trickle(harness, 1)
+            assert both.db.level is Level.NORMAL
+        assert both.done["busy"] > 2 * both.done["quiet"]
+
+
+@pytest.mark.parametrize("priorities", PARTIES[2:])
+async def test_a_slow_handler_leaves_permits_to_a_quick_one(app, priorities):
+    both = Neighbours(app, priorities, lasting(0.4), lasting(15), adaptive=False, max_concurrency=20)
+    async with Harness(app) as harness:
+        both.flood(harness, 200)
+        await both.trickle(harness, 40)
+        await both.trickle(harness, 10)
+        assert both.done["quiet"] > 170
+        assert max(both.waits) < 15 / 2
+        assert both.done["busy"] > 2
+
+
+async def test_handlers_take_turns_at_a_full_dependency_beside_a_busy_stranger(app):
+    both = Neighbours(app, PARTIES[3], lasting(0.1), lasting(0.1), adaptive=False, max_concurrency=1)
+
+    @app.handler("other", max_concurrency=1)
+    async def other(body: bytes):
+        await asyncio.sleep(0.01)
+
+    async with Harness(app) as harness:
+        both.flood(harness, 100)
+        for _ in range(600):
+            harness.put("other", b"")
+        await both.trickle(harness, 5)
+        assert min(both.done["quiet"], both.done["busy"]) >= 20
+
+
+@pytest.mark.parametrize("priorities", PARTIES)
+async def test_calls_that_hang_stop_nobody_else_and_their_backlog_resumes(app, priorities):
+    hanging = True
+    both = Neighbours(
+        app, priorities, lasting(0.05), lambda: asyncio.sleep(1000 if hanging else 0.05), max_concurrency=100
+    )
+    async with Harness(app) as harness:
+        await both.trickle(harness, 10)
+        both.flood(harness, 300)
+        await both.trickle(harness, 15)
+        await both.trickle(harness, 5)
+        assert both.done["quiet"] > 95
+        assert max(both.waits) < 0.5
+        if priorities != PARTIES[1]:
+            hanging = False
+            await until(lambda: both.done["busy"] > 200, 20)
+
+
+async def test_a_lone_slow_handler_is_not_held_back(app):
+    db, started = app.dependency("db", adaptive=False, max_concurrency=20), []
+
+    @app.handler("in", uses=db)
+    async def handle(body: bytes):
+        started.append(now())
+        await asyncio.sleep(60)
+
+    async with Harness(app) as harness:
+        for count in range(1, 21):
+            harness.put("in", b"")
+            await harness.advance(0.5)
+            assert len(started) == count
+
+
+async def test_a_tenant_whose_every_call_is_pushed_back_slows_no_other(app):
+    down = True
+
+    async def refuse():
+        await asyncio.sleep(0.02)
+        if down:
+            raise Overloaded
+
+    both = Neighbours(app, None, lasting(0.4), refuse)
+    async with Harness(app) as harness:
+        await both.trickle(harness, 5)
+        both.flood(harness, 100)
+        await both.trickle(harness, 12)
+        await both.trickle(harness, 5)
+        assert max(both.waits) < 1
+        assert both.started["busy"] <= 15
+        down = False
+        await until(lambda: both.done["busy"] == 100, 30)
+
+
+async def test_many_failing_tenants_make_few_log_lines(app, caplog):
+    @app.handler("in", tenant="key", order_by=None)
+    async def handle(body: str):
+        await asyncio.sleep(0.01)
+        if body == "bad":
+            raise OSError
+
+    async with Harness(app) as harness:
+        for tenant in range(40):
+            for _ in range(22):
+                harness.put("in", "bad", key=tenant)
+                harness.put("in", "good", key="good")
+                await harness.advance(0.01)
+        await harness.advance(3)
+    lines = [one.message for one in caplog.records if one.levelno > logging.DEBUG and "held" in one.message]
+    assert 20 <= len(lines) <= 27
+    assert "held back in all" in lines[-1]
