@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from contextlib import nullcontext
 from random import Random
 
 import pytest
@@ -92,6 +93,28 @@ async def test_a_backlog_of_slower_calls_raises_no_level(app):
             await both.trickle(harness, 1)
             assert both.db.level is Level.NORMAL
         assert both.done["busy"] > 2 * both.done["quiet"]
+
+
+@pytest.mark.parametrize("marked", [False, True])
+async def test_full_batches_raise_no_level_until_they_slow_down(app, marked):
+    db, each = app.dependency("db", adaptive=False, max_concurrency=4), 0.005
+
+    @app.handler("in", uses=db, batch_size=50)
+    async def handle(items: list[bytes]):
+        async with db.call() if marked else nullcontext():
+            await asyncio.sleep(0.005 + each * len(items))
+
+    async with Harness(app) as harness:
+        for _ in range(50):
+            harness.put("in", b"")
+            await harness.advance(0.1)
+        for _ in range(6000):
+            harness.put("in", b"")
+        for _ in range(8):
+            await harness.advance(0.5)
+            assert db.level is Level.NORMAL
+        each *= 10
+        await until(lambda: db.level >= Level.DEGRADED, 20)
 
 
 @pytest.mark.parametrize("priorities", PARTIES[2:])

@@ -27,7 +27,7 @@ class Calls:
     in_flight: int = 0
     """Calls running at the end of the tick."""
     handlers: list[object] = field(default_factory=list)
-    """Who made each call that succeeded: a route, or outside handlers a priority."""
+    """Who made each call that succeeded: a route's kind of job, or outside handlers a priority."""
     tenants: list[bytes | None] = field(default_factory=list)
     sizes: list[float] = field(default_factory=list)
     """What the `Mix` makes of them."""

@@ -32,7 +32,7 @@ class Run(Protocol):
 
     @property
     def caller(self) -> tuple[object, bytes | None]:
-        """Its route, or a request's priority, and its tenant."""
+        """The kind of its job, or a request's priority, and its tenant."""
 
     @property
     def deadline(self) -> float: ...

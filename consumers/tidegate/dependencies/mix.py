@@ -23,7 +23,9 @@ _APART, _ALIKE = math.log(1.5), math.log(1.2)
 """From its peers: where a kind begins to count apart, and where it stops."""
 _CHANCE = 2.0
 """Over the root of its calls: what luck may add to that difference, where calls are very uneven."""
-_FEW = 2
+_FEW = 3
+_KNOWN = 20
+"""Calls of a kind before they say anything of the dependency. Until then they show only their own size."""
 _MOST_KINDS = 1024
 _ADRIFT = 50
 """Only differences between sizes mean anything, so all may wander together. Past this they begin anew."""
@@ -34,35 +36,28 @@ class _Kind:
     size: float = 0.0
     """The logarithm of its latency, less that of the dependency as a whole."""
     apart: bool = False
-    rounds: int = 0
-    calls: float = 0.0
+    calls: int = 0
+    recent: float = 0.0
+    """The calls that `size` rests on."""
     at: float = 0.0
 
-    @property
-    def gain(self) -> float:
-        return max(1 / (self.rounds + 1), _STEADY if self.apart else _WATCHFUL)
-
-    @property
-    def trust(self) -> float:
-        """A new kind is measured against the known ones, so that its arrival changes nothing."""
-        return 1.001 - self.gain
-
     def learn(self, size: float, calls: int, now: float) -> None:
-        self.size += self.gain * (size - self.size)
-        self.rounds, self.calls, self.at = self.rounds + 1, (1 - _WATCHFUL) * self.calls + calls, now
+        self.calls, self.recent, self.at = self.calls + calls, (1 - _WATCHFUL) * self.recent + calls, now
+        self.size += max(calls / self.calls, _STEADY if self.apart else _WATCHFUL) * (size - self.size)
 
     def compare(self, peers: _Kind) -> None:
         gap = abs(self.size - peers.size)
         if self.apart:
             self.apart = gap > _ALIKE
-        elif self.calls > _FEW and gap > _APART + _CHANCE / math.sqrt(self.calls):
-            self.apart, self.rounds = True, 1  # It may be only halfway to its new size.
+        elif self.calls >= _FEW and gap > _APART + _CHANCE / math.sqrt(self.recent):
+            self.apart, self.calls = True, _FEW  # It may be only halfway to its new size.
 
 
 class Mix:
     def __init__(self) -> None:
-        self._rest = _Kind(apart=True)
         self._kinds: dict[_Name, _Kind] = {}
+        self._level = 0.0
+        """The logarithm of the latency of a call of size 1, in the latest round that had known kinds."""
         self._round: list[tuple[_Name, float]] = []
         self._began = -math.inf
 
@@ -70,50 +65,53 @@ class Mix:
         """Takes a tick's calls, and returns a factor for each of their `thinned` latencies."""
         callers = zip(thinned(calls.handlers), thinned(calls.tenants), strict=True)
         names = [(handler,) if tenant is None else (handler, tenant) for handler, tenant in callers]
+        if not self._kinds or abs(self._level) > _ADRIFT:
+            self._kinds = {first[:1]: _Kind(calls=_KNOWN) for first in names}
+            self._kinds[()] = _Kind(apart=True, calls=_KNOWN)
+            self._level = math.log(calls.latencies[0] + SLACK)
         self._round += zip(names, thinned(calls.latencies), strict=True)
-        if len(self._round) >= _CALLS and now - self._began >= _SECONDS:
+        complete = len(self._round) >= _CALLS and now - self._began >= _SECONDS
+        if complete or not all(map(self._is_known, set(names))):
             self._learn(now)
-            self._forget()
             self._round, self._began = [], now
         sizes = {name: math.exp(self._counted_as(name).size) for name in set(names)}
         return [sizes[name] for name in names]
 
     def _counted_as(self, name: _Name) -> _Kind:
-        while name:
-            if (kind := self._kinds.get(name)) and kind.apart:
-                return kind
+        while not ((kind := self._kinds.get(name)) and kind.apart):
             name = name[:-1]
-        return self._rest
+        return kind
+
+    def _is_known(self, name: _Name) -> bool:
+        """A tenant that is not apart goes by its handler, or a stream of new ones would hide a queue."""
+        handler = self._kinds.get(name[:1])
+        return handler is not None and min(handler.calls, self._counted_as(name).calls) >= _KNOWN
 
     def _learn(self, now: float) -> None:
         scores: dict[_Name, list[float]] = defaultdict(list)
         for name, latency in self._round:
             scores[name].append(math.log(latency + SLACK))
-        level = self._level(scores)
+        if known := [(self._counted_as(name), seen) for name, seen in scores.items() if self._is_known(name)]:
+            self._level = _level(known)
         for length in 2, 1:
             for name in [name for name in scores if len(name) == length]:
-                if not self._kinds.setdefault(name, _Kind()).apart:
+                kind = self._kinds.setdefault(name, _Kind())
+                if not kind.apart and (length == 2 or kind.calls >= _KNOWN):
                     scores[name[:-1]] += scores[name]
         for name, seen in sorted(scores.items(), key=lambda item: len(item[0])):
-            kind = self._kinds[name] if name else self._rest
-            kind.learn(fmean(seen) - level, len(seen), now)
+            self._kinds[name].learn(fmean(seen) - self._level, len(seen), now)
             if name:
-                kind.compare(self._counted_as(name[:-1]))
-
-    def _level(self, scores: dict[_Name, list[float]]) -> float:
-        """Of the dependency as a whole. Kinds weigh as in `Window.score`, so that learning leaves that be."""
-        kinds = list(map(self._counted_as, scores))
-        mean = fmean([math.exp(kind.size) for kind in kinds], list(map(len, scores.values())))
-        levels, weights = [], []
-        for kind, (name, seen) in zip(kinds, scores.items(), strict=True):
-            trust = kind.trust * self._kinds.get(name[:1], _Kind()).trust
-            levels.append(fmean(seen) - kind.size)
-            weights.append(trust * len(seen) * (1 + math.exp(kind.size) / mean))
-        return fmean(levels, weights)
-
-    def _forget(self) -> None:
-        if any(abs(self._counted_as(name).size) > _ADRIFT for name, _ in self._round[:1]):
-            self._rest, self._kinds = _Kind(apart=True), {}
+                self._kinds[name].compare(self._counted_as(name[:-1]))
         if len(self._kinds) > 2 * _MOST_KINDS:
-            kept = sorted(self._kinds.items(), key=lambda item: (item[1].rounds > 1, item[1].at))
-            self._kinds = dict(kept[-_MOST_KINDS:])
+            kept = sorted(
+                self._kinds.items(), key=lambda item: (item[1].apart, item[1].calls > 1, item[1].at)
+            )
+            self._kinds = dict(kept[-_MOST_KINDS:]) | {(): self._kinds[()]}
+
+
+def _level(kinds: list[tuple[_Kind, list[float]]]) -> float:
+    """They weigh as in `Window.score`, so that learning their sizes leaves that as it is."""
+    counts = [len(scores) for _, scores in kinds]
+    mean = fmean([math.exp(kind.size) for kind, _ in kinds], counts)
+    weights = [len(scores) * (1 + math.exp(kind.size) / mean) for kind, scores in kinds]
+    return fmean([fmean(scores) - kind.size for kind, scores in kinds], weights)

@@ -22,7 +22,7 @@ class Run:
 
     def __init__(self, runner: Runner, job: Job) -> None:
         self.rank = job.route.rank
-        self.caller = job.route, job.tenant
+        self.caller = job.route.kind_of(job), job.tenant
         self.handed_over: set[Bulkhead] = set()
         self.blamed = False
         """Whether the latest call failed, and has been counted against its dependency."""

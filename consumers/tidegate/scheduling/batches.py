@@ -50,6 +50,9 @@ class BatchRoute(Route):
     _timer: asyncio.TimerHandle | None = None
     _in_batches = 0
 
+    def kind_of(self, job: Job) -> object:
+        return self, job.size.bit_length()
+
     def take(self, now: float, needs: Needs) -> Job | None:
         size = max(1, int((self.settings.batch_size or 1) * self.policy.read_ahead))
         if self._filling(now, size) or (first := super().take(now, needs)) is None:
@@ -94,6 +97,9 @@ class BatchRoute(Route):
         assert isinstance(job, Batch)
         if not job.heads:
             return
+        if (kind := self.kind_of(job)) != self._kind:
+            self.collect()
+            self._kind = kind
         first, *others = job.members
         super().succeeded(first, started, ended)
         self.handled += len(others)

@@ -33,12 +33,12 @@ Bind = Callable[[Job], tuple[Callable[[Any], Any], Any]]
 class Route:
     # Past 30 attributes in a `__dict__`, CPython finds each of them, and each method, the slow way.
     __slots__ = (
-        "__weakref__", "_capped", "_instant", "_instants", "_marked", "_reservation", "_retry_credit",
-        "_rules", "_scheduler", "_starts", "_tenants", "_times", "_took_at", "_unchecked", "bind", "blame",
-        "bulkheads", "call", "clears", "full_needs", "handled", "handler", "holding", "is_replay", "level",
-        "listed", "mean_time", "needs", "on_success", "own", "paused", "paused_tenants", "permits", "policy",
-        "queue", "rank", "retries", "running", "screen", "screening", "settings", "source", "timeout",
-        "times", "unfinished", "whole_call",
+        "__weakref__", "_capped", "_instant", "_instants", "_kind", "_marked", "_reservation",
+        "_retry_credit", "_rules", "_scheduler", "_starts", "_tenants", "_times", "_took_at", "_unchecked",
+        "bind", "blame", "bulkheads", "call", "clears", "full_needs", "handled", "handler", "holding",
+        "is_replay", "level", "listed", "mean_time", "needs", "on_success", "own", "paused", "paused_tenants",
+        "permits", "policy", "queue", "rank", "retries", "running", "screen", "screening", "settings",
+        "source", "timeout", "times", "unfinished", "whole_call",
     )  # fmt: skip
 
     call: Callable[[Job], Awaitable[Any]]
@@ -100,6 +100,8 @@ class Route:
         self._scheduler = scheduler
         self._rules = rules
         self._capped = rules.capped and handler.tenant is not None
+        self._kind: object = self
+        """Of the successes that have yet to be collected."""
         self._starts: list[float] = []
         self._times: list[float] = []
         self._tenants: list[bytes | None] = []
@@ -116,6 +118,10 @@ class Route:
     @property
     def breaker_open(self) -> bool:
         return any(bulkhead.breaker.is_open for bulkhead in self.bulkheads)
+
+    def kind_of(self, job: Job) -> object:
+        """Jobs of one kind are expected to take about as long as each other."""
+        return self
 
     def scarce(self) -> Bulkhead | None:
         """A bulkhead that has one permit left for it, or none."""
@@ -264,7 +270,7 @@ class Route:
             self.timeout = self._usual_timeout()
             if self.blame.stuck.silent_since:
                 self.blame.stuck.succeeded(tenants, self.holding.clock.now())
-            self.whole_call.succeeded(starts, times, self, tenants)
+            self.whole_call.succeeded(starts, times, self._kind, tenants)
             if self.whole_call is not self.own:
                 self.own.breaker.succeeded(len(starts), max(starts), self.holding.clock.now())
             self.mean_time += (self.times.add(times) - self.mean_time) * (0.3 if self.mean_time else 1)
