@@ -84,6 +84,23 @@ async def test_a_backlog_of_slower_calls_is_not_taken_for_a_queue(app, prioritie
         assert sorted(both.waits)[len(both.waits) // 2] < 0.5
 
 
+async def test_quick_calls_do_not_raise_the_limit_for_slow_ones_that_have_yet_to_end(app):
+    pool, work = asyncio.Semaphore(5), lasting(1)
+
+    async def queue():
+        async with pool:
+            await work()
+
+    both = Neighbours(app, PARTIES[1], lasting(0.01), queue)
+    async with Harness(app) as harness:
+        await both.trickle(harness, 5)
+        both.flood(harness, 1000)
+        for _ in range(500):
+            harness.put("quiet", "quiet 0")
+            await harness.advance(0.01)
+        assert both.started["busy"] < 100
+
+
 async def test_a_backlog_of_slower_calls_raises_no_level(app):
     both = Neighbours(app, PARTIES[1], lasting(0.02), lasting(0.5), adaptive=False, max_concurrency=40)
     async with Harness(app) as harness:

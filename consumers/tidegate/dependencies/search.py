@@ -224,6 +224,8 @@ class Search:
         creeping = self._grew_from and self._stride < DOUBLE and window.seconds < BRIEF
         if creeping or (base.compare(window) < 0 and not window.ample):
             return False
+        if window.outstanding and window.seconds < LONG and base.over(window) < self.aim.target:
+            return False
         if self.aim.knee and not self._fell_from:
             return self.aim.knee.decisive(base, window)
         excess = (base.over(window) - self.aim.target) / window.error
@@ -261,18 +263,20 @@ class Search:
             elif over > DOUBLE:
                 yield from self._probe(base, window, window.used * math.exp(target - over))
         elif self._regain:
-            self._grow(self.maximum)
+            self._grow(window, self.maximum)
         elif self.aim.knee and self.wanted < self._fell_from and over < target / 2:
             if may_grow:
-                self._grow(self._fell_from)
+                self._grow(window, self._fell_from)
         elif self.aim.knee:
             yield from self._hold(base, window, self.aim.knee, may_grow=may_grow)
         elif may_grow and over < min(target / 2 + doubt, target):
-            self._grow(self.maximum)
+            self._grow(window, self.maximum)
         else:
             yield from self._keep(base, window, grew_from)
 
-    def _grow(self, most: float) -> None:
+    def _grow(self, window: Window, most: float) -> None:
+        if window.outstanding:
+            most = min(most, self.wanted + max(window.served, 1))
         self._grew_from, self.wanted = self.wanted, min(self.wanted * math.exp(self._stride), most)
         self._stride = min(2 * self._stride, DOUBLE)
 

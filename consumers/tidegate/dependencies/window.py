@@ -23,6 +23,10 @@ LONG = 1.5
 BRIEF = 0.5
 """Seconds. Most stalls, such as a collection of garbage, are over sooner."""
 _MANY = 100
+_HAND_OVER = 0.01
+"""Seconds for which a permit may be held besides its call, as on the way to a thread."""
+_BY_CHANCE = 4
+"""Calls that may run beyond twice their mean number."""
 _SKEW = 2.5
 """The most that the mean may be over the score. One call in ten costing 20 times more makes it 1.9."""
 _DOUBT = 0.5
@@ -56,6 +60,7 @@ class Window:
         self.succeeded = 0
         self.lost = 0
         self.saturated = False
+        self._running = 0
         self.samples = 0
         self.pooled: tuple[float, float] | None = None
         """The `score` and `error` of these calls together with other replicas'."""
@@ -69,6 +74,7 @@ class Window:
         self.succeeded += len(calls.latencies)
         self.lost += calls.ended - len(calls.latencies)
         self.saturated |= calls.saturated
+        self._running = calls.in_flight
         self.samples += len(latencies)
         sizes = calls.sizes or [1.0] * len(latencies)
         self._sum += sum(latencies)
@@ -146,6 +152,11 @@ class Window:
     def flowing(self) -> bool:
         """Whether calls that succeed held most of the permits in use, rather than calls that hang."""
         return self.succeeded > 0 and (not self.saturated or self.served > self.limit / 2)
+
+    @property
+    def outstanding(self) -> bool:
+        """Whether most running calls are far longer than these, and have yet to show their latency."""
+        return self._running > 2 * self.rate * (self.mean + _HAND_OVER) + _BY_CHANCE
 
     @property
     def turnover(self) -> float:
