@@ -227,12 +227,53 @@ async def test_a_message_that_cannot_finish_in_time_expires(app, on_expired, whe
         await asyncio.sleep(3)
 
     async with Harness(app) as harness:
-        await harness.send("in", "fresh")
+        for _ in range(3):
+            await harness.send("in", "fresh")
         await harness.advance(1)
         await harness.send("in", "too close", age=8)
         await harness.send("in", "in time", age=6)
-        assert bodies(harness.handled) == [b"fresh", b"in time"]
+        assert bodies(harness.handled) == [b"fresh"] * 3 + [b"in time"]
         assert reasons(getattr(harness, where)) == ["expired"]
+
+
+@pytest.mark.parametrize("slow", [["other"] * 20, ["same"]])
+async def test_nothing_expires_for_a_straggler_or_another_tenants_slow_runs(app, slow):
+    @app.handler("in", deadline="2s", on_expired="drop", tenant="key", order_by=None)
+    async def handle(body: float):
+        await asyncio.sleep(body)
+
+    async with Harness(app) as harness:
+        for tenant in slow:
+            harness.put("in", "30", key=tenant)
+        await harness.advance(31)
+        dropped = len(harness.dropped)
+        for _ in range(5):
+            await harness.send("in", "0.1", key="same")
+        assert len(harness.dropped) == dropped
+
+
+async def test_a_handler_that_has_become_quick_again_stops_expiring_messages(app):
+    seconds = 5
+
+    @app.handler("in", deadline="2s")
+    async def handle(body: str):
+        await asyncio.sleep(seconds)
+
+    async def trickle(harness):
+        before = len(harness.parked)
+        for _ in range(20):
+            harness.put("in", "")
+            await harness.advance(0.1)
+        return len(harness.parked) - before
+
+    async with Harness(app) as harness:
+        for _ in range(3):
+            await harness.send("in", "")
+        await harness.advance(1)
+        assert await trickle(harness) >= 18
+        seconds = 0.1
+        await trickle(harness)
+        assert await trickle(harness) == 0
 
 
 async def test_a_deadline_may_be_a_field_of_the_body(app):

@@ -1,5 +1,6 @@
 """The checks made just before a start: the message's deadline, and its cost."""
 
+import math
 from collections.abc import Sequence
 from statistics import median_low
 from typing import Any
@@ -8,6 +9,7 @@ from tidegate.clock import Clock
 from tidegate.history import NO_HISTORY
 from tidegate.reasons import Reason
 from tidegate.runtime.labels import Labels
+from tidegate.runtime.run_times import RunTimes
 from tidegate.runtime.settlement import Fault, Settlement
 from tidegate.scheduling.job import Job
 from tidegate.scheduling.route import Route
@@ -33,7 +35,10 @@ class Screen:
         self._clock = clock
         self._costs: list[float] = []
         self._max_cost: float | None = None
-        self._expired = False
+        # A batch has one time for all of its tenants.
+        self._run_times = RunTimes(by_tenant=not route.settings.batch_size)
+        if route.handler.deadline is not None:
+            route.on_times = self._run_times.add
         route.screen, route.clears = self._passes, self._clears
         route.screening = route.handler.deadline is not None
 
@@ -56,10 +61,6 @@ class Screen:
             for job in released:
                 if job in job.holding.held:
                     route.retry(job)
-        if self._expired and not route.running:
-            # With everything expiring, no run would ever show that the handler has become quick again.
-            route.mean_time *= 0.9
-        self._expired = False
 
     def returns(self, rate: float) -> int:
         """How many parked costly messages may come back in the next second."""
@@ -74,28 +75,30 @@ class Screen:
         self._max_cost = self._threshold() if route.policy.costly == "park" else None
         route.screening = self._max_cost is not None or route.handler.deadline is not None
 
-    def _judge(self, job: Job) -> tuple[bool, bool]:
-        """Whether it is late, and whether it is costly."""
+    def _judge(self, job: Job) -> tuple[float, bool]:
+        """The seconds until its deadline, and whether it is costly."""
         deadline = self._read(self._route.handler.deadline, job)
-        late = deadline is not None and self._clock.wall() + self._route.mean_time > as_time(deadline)
-        return late, self._max_cost is not None and self._cost(job) > self._max_cost
+        left = math.inf if deadline is None else as_time(deadline) - self._clock.wall()
+        return left, self._max_cost is not None and self._cost(job) > self._max_cost
 
     def _clears(self, job: Job) -> bool:
         try:
-            return not any(self._judge(job))
+            left, costly = self._judge(job)
         except Exception:
             return False
+        return not costly and left >= self._run_times.of(job.tenant).expected
 
     def _passes(self, job: Job) -> bool:
         route, settlement = self._route, self._settlement
         try:
-            late, costly = self._judge(job)
+            left, costly = self._judge(job)
         except Exception as error:
             settlement.unusable(job, Fault(Reason.INVALID, error))
             return False
         history = job.history or NO_HISTORY
+        run_time = self._run_times.of(job.tenant)
+        late = left < 0 or (left < run_time.expected and not run_time.gets_a_try(self._clock.now()))
         if late:
-            self._expired = True
             if route.settings.on_expired == "drop":
                 settlement.drop(job, Reason.EXPIRED)
             else:
@@ -111,7 +114,7 @@ class Screen:
             return given
         usual = median_low(self._costs) if self._costs else 0
         least = _SMALL_BODY if self._route.handler.cost is None else 0
-        return max(_FAR_ABOVE * usual, least) if usual > 0 else float("inf")
+        return max(_FAR_ABOVE * usual, least) if usual > 0 else math.inf
 
     def _cost(self, job: Job) -> float:
         selection = self._route.handler.cost

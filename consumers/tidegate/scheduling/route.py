@@ -36,9 +36,9 @@ class Route:
         "__weakref__", "_capped", "_instant", "_instants", "_kind", "_marked", "_reservation",
         "_retry_credit", "_rules", "_scheduler", "_starts", "_tenants", "_times", "_took_at", "_unchecked",
         "bind", "blame", "bulkheads", "call", "clears", "full_needs", "handled", "handler", "holding",
-        "is_replay", "level", "listed", "mean_time", "needs", "on_success", "own", "paused", "paused_tenants",
-        "permits", "policy", "queue", "rank", "retries", "running", "screen", "screening", "settings",
-        "source", "timeout", "times", "unfinished", "whole_call",
+        "is_replay", "level", "listed", "mean_time", "needs", "on_success", "on_times", "own", "paused",
+        "paused_tenants", "permits", "policy", "queue", "rank", "retries", "running", "screen", "screening",
+        "settings", "source", "timeout", "times", "unfinished", "whole_call",
     )  # fmt: skip
 
     call: Callable[[Job], Awaitable[Any]]
@@ -96,6 +96,8 @@ class Route:
         self.mean_time = 0.0
         self.times = Histogram()
         self.on_success: Callable[[Job], None] | None = None
+        self.on_times: Callable[[list[bytes | None], list[float]], None] | None = None
+        """Told the tenant and the length of every run that succeeded."""
         self._reservation = Reservation(self.rank, self, len(uses) > 1, self.bulkheads)
         self._scheduler = scheduler
         self._rules = rules
@@ -219,7 +221,7 @@ class Route:
             self._rules.leave(job.tenant)
 
     def succeeded(self, job: Job, started: float, ended: float) -> None:
-        if (took := ended - started) > _INSTANT:
+        if (took := ended - started) > _INSTANT or self.on_times:
             self._starts.append(started)
             self._times.append(took)
             self._tenants.append(job.tenant)
@@ -268,6 +270,8 @@ class Route:
             times, tenants = self._times, self._tenants
             self._starts, self._times, self._tenants = [], [], []
             self.timeout = self._usual_timeout()
+            if self.on_times:
+                self.on_times(tenants, times)
             if self.blame.stuck.silent_since:
                 self.blame.stuck.succeeded(tenants, self.holding.clock.now())
             self.whole_call.succeeded(starts, times, self._kind, tenants)
