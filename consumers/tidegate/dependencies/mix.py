@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from tidegate.dependencies.calls import Calls
 from tidegate.dependencies.window import SLACK, thinned
@@ -21,7 +22,7 @@ _STEADY, _WATCHFUL = 0.03, 0.15
 """Shares of a round's difference that are learnt: by a kind that counts apart, and by one that may yet."""
 _APART, _ALIKE = math.log(1.5), math.log(1.2)
 """From its peers: where a kind begins to count apart, and where it stops."""
-_CHANCE = 2.0
+_CHANCE = 1.5
 """Over the root of its calls: what luck may add to that difference, where calls are very uneven."""
 _FEW = 3
 _KNOWN = 20
@@ -29,6 +30,12 @@ _KNOWN = 20
 _MOST_KINDS = 1024
 _ADRIFT = 50
 """Only differences between sizes mean anything, so all may wander together. Past this they begin anew."""
+
+
+class _Seen(NamedTuple):
+    score: float
+    """The mean logarithm of latency."""
+    calls: int
 
 
 @dataclass(slots=True)
@@ -41,6 +48,10 @@ class _Kind:
     """The calls that `size` rests on."""
     at: float = 0.0
 
+    @property
+    def is_witness(self) -> bool:
+        return self.apart and self.calls >= _KNOWN
+
     def learn(self, size: float, calls: int, now: float) -> None:
         self.calls, self.recent, self.at = self.calls + calls, (1 - _WATCHFUL) * self.recent + calls, now
         self.size += max(calls / self.calls, _STEADY if self.apart else _WATCHFUL) * (size - self.size)
@@ -49,8 +60,8 @@ class _Kind:
         gap = abs(self.size - peers.size)
         if self.apart:
             self.apart = gap > _ALIKE
-        elif self.calls >= _FEW and gap > _APART + _CHANCE / math.sqrt(self.recent):
-            self.apart, self.calls = True, _FEW  # It may be only halfway to its new size.
+        elif gap > _APART + _CHANCE / math.sqrt(self.recent):
+            self.apart, self.calls = True, min(self.calls, _FEW)  # It may be only halfway to its new size.
 
 
 class Mix:
@@ -71,7 +82,7 @@ class Mix:
             self._level = math.log(calls.latencies[0] + SLACK)
         self._round += zip(names, thinned(calls.latencies), strict=True)
         complete = len(self._round) >= _CALLS and now - self._began >= _SECONDS
-        if complete or not all(map(self._is_known, set(names))):
+        if complete or any(map(self._is_new, set(names))):
             self._learn(now)
             self._round, self._began = [], now
         sizes = {name: math.exp(self._counted_as(name).size) for name in set(names)}
@@ -82,36 +93,46 @@ class Mix:
             name = name[:-1]
         return kind
 
-    def _is_known(self, name: _Name) -> bool:
-        """A tenant that is not apart goes by its handler, or a stream of new ones would hide a queue."""
+    def _is_new(self, name: _Name) -> bool:
         handler = self._kinds.get(name[:1])
-        return handler is not None and min(handler.calls, self._counted_as(name).calls) >= _KNOWN
+        return handler is None or min(handler.calls, self._counted_as(name).calls) < _KNOWN
 
     def _learn(self, now: float) -> None:
-        scores: dict[_Name, list[float]] = defaultdict(list)
-        for name, latency in self._round:
-            scores[name].append(math.log(latency + SLACK))
-        if known := [(self._counted_as(name), seen) for name, seen in scores.items() if self._is_known(name)]:
+        seen = self._summed_up()
+        known = [(kind, one) for name, one in seen.items() if (kind := self._kinds[name]).is_witness]
+        if known:
             self._level = _level(known)
-        for length in 2, 1:
-            for name in [name for name in scores if len(name) == length]:
-                kind = self._kinds.setdefault(name, _Kind())
-                if not kind.apart and (length == 2 or kind.calls >= _KNOWN):
-                    scores[name[:-1]] += scores[name]
-        for name, seen in sorted(scores.items(), key=lambda item: len(item[0])):
-            self._kinds[name].learn(fmean(seen) - self._level, len(seen), now)
-            if name:
-                self._kinds[name].compare(self._counted_as(name[:-1]))
+        # One kind alone has nothing to be compared with.
+        if not known or len({name for name, _ in self._round}) > 1:
+            for name, one in reversed(seen.items()):
+                self._kinds[name].learn(one.score - self._level, one.calls, now)
+                if name:
+                    self._kinds[name].compare(self._counted_as(name[:-1]))
         if len(self._kinds) > 2 * _MOST_KINDS:
             kept = sorted(
                 self._kinds.items(), key=lambda item: (item[1].apart, item[1].calls > 1, item[1].at)
             )
             self._kinds = dict(kept[-_MOST_KINDS:]) | {(): self._kinds[()]}
 
+    def _summed_up(self) -> dict[_Name, _Seen]:
+        """Members come before their peers, where each has one vote: a flood must not pass for them all."""
+        votes: dict[_Name, list[_Seen]] = defaultdict(list)
+        for name, latency in self._round:
+            votes[name].append(_Seen(math.log(latency + SLACK), 1))
+        seen = {}
+        for length in 2, 1, 0:
+            for name in [name for name in votes if len(name) == length]:
+                scores, counts = zip(*votes[name], strict=True)
+                seen[name] = _Seen(fmean(scores), sum(counts))
+                kind = self._kinds.setdefault(name, _Kind())
+                # A new tenant votes, or a stream of them would hide a queue.
+                if not kind.apart and (length == 2 or kind.calls >= _KNOWN):
+                    votes[name[:-1]].append(seen[name])
+        return seen
 
-def _level(kinds: list[tuple[_Kind, list[float]]]) -> float:
+
+def _level(kinds: list[tuple[_Kind, _Seen]]) -> float:
     """They weigh as in `Window.score`, so that learning their sizes leaves that as it is."""
-    counts = [len(scores) for _, scores in kinds]
-    mean = fmean([math.exp(kind.size) for kind, _ in kinds], counts)
-    weights = [len(scores) * (1 + math.exp(kind.size) / mean) for kind, scores in kinds]
-    return fmean([fmean(scores) - kind.size for kind, scores in kinds], weights)
+    mean = fmean([math.exp(kind.size) for kind, _ in kinds], [seen.calls for _, seen in kinds])
+    weights = [seen.calls * (1 + math.exp(kind.size) / mean) for kind, seen in kinds]
+    return fmean([seen.score - kind.size for kind, seen in kinds], weights)
