@@ -22,8 +22,10 @@ _STEADY, _WATCHFUL = 0.03, 0.15
 """Shares of a round's difference that are learnt: by a kind that counts apart, and by one that may yet."""
 _APART, _ALIKE = math.log(1.5), math.log(1.2)
 """From its peers: where a kind begins to count apart, and where it stops."""
-_CHANCE = 1.5
-"""Over the root of its calls: what luck may add to that difference, where calls are very uneven."""
+_CHANCE = 3
+"""Standard errors that luck may add to that difference, among many tenants."""
+_SPREAD_OF = 200
+"""Calls that the variance is averaged over."""
 _FEW = 3
 _KNOWN = 20
 """Calls of a kind before they say anything of the dependency. Until then they show only their own size."""
@@ -56,11 +58,11 @@ class _Kind:
         self.calls, self.recent, self.at = self.calls + calls, (1 - _WATCHFUL) * self.recent + calls, now
         self.size += max(calls / self.calls, _STEADY if self.apart else _WATCHFUL) * (size - self.size)
 
-    def compare(self, peers: _Kind) -> None:
+    def compare(self, peers: _Kind, variance: float) -> None:
         gap = abs(self.size - peers.size)
         if self.apart:
             self.apart = gap > _ALIKE
-        elif gap > _APART + _CHANCE / math.sqrt(self.recent):
+        elif gap > _APART + _CHANCE * math.sqrt(variance / self.recent):
             self.apart, self.calls = True, min(self.calls, _FEW)  # It may be only halfway to its new size.
 
 
@@ -69,6 +71,8 @@ class Mix:
         self._kinds: dict[_Name, _Kind] = {}
         self._level = 0.0
         """The logarithm of the latency of a call of size 1, in the latest round that had known kinds."""
+        self._variance = 0.5
+        """Of the logarithm of latency, within a kind."""
         self._round: list[tuple[_Name, float]] = []
         self._began = -math.inf
 
@@ -80,7 +84,7 @@ class Mix:
             self._kinds = {first[:1]: _Kind(calls=_KNOWN) for first in names}
             self._kinds[()] = _Kind(apart=True, calls=_KNOWN)
             self._level = math.log(calls.latencies[0] + SLACK)
-        self._round += zip(names, thinned(calls.latencies), strict=True)
+        self._round += zip(names, [math.log(one + SLACK) for one in thinned(calls.latencies)], strict=True)
         complete = len(self._round) >= _CALLS and now - self._began >= _SECONDS
         if complete or any(map(self._is_new, set(names))):
             self._learn(now)
@@ -102,12 +106,16 @@ class Mix:
         known = [(kind, one) for name, one in seen.items() if (kind := self._kinds[name]).is_witness]
         if known:
             self._level = _level(known)
+        for name, score in self._round:
+            if (kind := self._kinds[name]).calls >= _FEW:
+                self._variance += ((score - self._level - kind.size) ** 2 - self._variance) / _SPREAD_OF
         # One kind alone has nothing to be compared with.
         if not known or len({name for name, _ in self._round}) > 1:
             for name, one in reversed(seen.items()):
                 self._kinds[name].learn(one.score - self._level, one.calls, now)
-                if name:
-                    self._kinds[name].compare(self._counted_as(name[:-1]))
+                # Of many tenants, some begin with a rare, dear call. Its queue must not pass for their size.
+                if len(name) == 1 or (name and self._kinds[name].calls >= _FEW):
+                    self._kinds[name].compare(self._counted_as(name[:-1]), self._variance)
         if len(self._kinds) > 2 * _MOST_KINDS:
             kept = sorted(
                 self._kinds.items(), key=lambda item: (item[1].apart, item[1].calls > 1, item[1].at)
@@ -117,8 +125,8 @@ class Mix:
     def _summed_up(self) -> dict[_Name, _Seen]:
         """Members come before their peers, where each has one vote: a flood must not pass for them all."""
         votes: dict[_Name, list[_Seen]] = defaultdict(list)
-        for name, latency in self._round:
-            votes[name].append(_Seen(math.log(latency + SLACK), 1))
+        for name, score in self._round:
+            votes[name].append(_Seen(score, 1))
         seen = {}
         for length in 2, 1, 0:
             for name in [name for name in votes if len(name) == length]:
