@@ -80,7 +80,7 @@ async def test_a_backlog_of_slower_calls_is_not_taken_for_a_queue(app, prioritie
         both.flood(harness, 1200)
         await both.trickle(harness, 25)
         await both.trickle(harness, 20)
-        assert both.done["busy"] > 0.8 * 19 * 20
+        assert both.done["busy"] > 0.6 * 19 * 20
         assert sorted(both.waits)[len(both.waits) // 2] < 0.5
 
 

@@ -17,7 +17,9 @@ type _Name = tuple[object, ...]
 """A handler and a tenant; a handler, for its other tenants; or nothing, for the other handlers."""
 
 _SECONDS, _CALLS = 0.25, 12
-"""The least in a round. Only calls that end together are compared, since they met the same queue."""
+"""The least in a round, after which sizes are revised."""
+_LATEST = 100
+"""Calls that are compared, as having met the same queue. Fewer may all be from one tenant's turn."""
 _STEADY, _WATCHFUL = 0.03, 0.15
 """Shares of a round's difference that are learnt: by a kind that counts apart, and by one that may yet."""
 _APART, _ALIKE = math.log(1.5), math.log(1.2)
@@ -74,6 +76,7 @@ class Mix:
         self._variance = 0.5
         """Of the logarithm of latency, within a kind."""
         self._round: list[tuple[_Name, float]] = []
+        self._latest: list[tuple[_Name, float]] = []
         self._began = -math.inf
 
     def sizes(self, calls: Calls, now: float) -> list[float]:
@@ -102,30 +105,29 @@ class Mix:
         return handler is None or min(handler.calls, self._counted_as(name).calls) < _KNOWN
 
     def _learn(self, now: float) -> None:
-        seen = self._summed_up()
+        self._latest = (self._latest + self._round)[-max(_LATEST, len(self._round)) :]
+        seen, fresh = self._summed_up(self._latest), self._summed_up(self._round)
         known = [(kind, one) for name, one in seen.items() if (kind := self._kinds[name]).is_witness]
         if known:
             self._level = _level(known)
         for name, score in self._round:
             if (kind := self._kinds[name]).calls >= _FEW:
                 self._variance += ((score - self._level - kind.size) ** 2 - self._variance) / _SPREAD_OF
-        # One kind alone has nothing to be compared with.
-        if not known or len({name for name, _ in self._round}) > 1:
-            for name, one in reversed(seen.items()):
-                self._kinds[name].learn(one.score - self._level, one.calls, now)
-                # Of many tenants, some begin with a rare, dear call. Its queue must not pass for their size.
-                if len(name) == 1 or (name and self._kinds[name].calls >= _FEW):
-                    self._kinds[name].compare(self._counted_as(name[:-1]), self._variance)
+        for name, one in reversed(fresh.items()):
+            self._kinds[name].learn(seen[name].score - self._level, one.calls, now)
+            # Of many tenants, some begin with a rare, dear call. Its queue must not pass for their size.
+            if len(name) == 1 or (name and self._kinds[name].calls >= _FEW):
+                self._kinds[name].compare(self._counted_as(name[:-1]), self._variance)
         if len(self._kinds) > 2 * _MOST_KINDS:
             kept = sorted(
                 self._kinds.items(), key=lambda item: (item[1].apart, item[1].calls > 1, item[1].at)
             )
             self._kinds = dict(kept[-_MOST_KINDS:]) | {(): self._kinds[()]}
 
-    def _summed_up(self) -> dict[_Name, _Seen]:
+    def _summed_up(self, calls: list[tuple[_Name, float]]) -> dict[_Name, _Seen]:
         """Members come before their peers, where each has one vote: a flood must not pass for them all."""
         votes: dict[_Name, list[_Seen]] = defaultdict(list)
-        for name, score in self._round:
+        for name, score in calls:
             votes[name].append(_Seen(score, 1))
         seen = {}
         for length in 2, 1, 0:
