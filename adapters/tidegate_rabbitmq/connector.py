@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
+import math
 import time
 
 from tenacity import AsyncRetrying, retry_if_not_result, wait_random_exponential
 
 from tidegate.errors import BrokerError
+from tidegate.stalls import LONGEST_WAIT, Stalls
 from tidegate_rabbitmq.link import Denied, Link
 from tidegate_rabbitmq.options import Options
-from tidegate_rabbitmq.stalls import Stalls
 
 log = logging.getLogger("tidegate.rabbitmq")
 
@@ -90,7 +91,17 @@ class Connector:
 
     async def _wait_for_loss(self) -> None:
         log.warning("%s. Reconnecting", await asyncio.shield(self.link.lost))
-        self._options = self._options.asking_for(self._stalls.next_heartbeat())
+        heartbeat = self._options.heartbeat
+        if stall := self._stalls.dropped():
+            heartbeat = max(min(math.ceil(stall), LONGEST_WAIT), heartbeat)
+            log.warning(
+                "RabbitMQ dropped this worker again while its event loop stood still, for up to %.0f s, "
+                "so messages are being repeated. Its next connection has a heartbeat of %d s. "
+                "Blocking code belongs in a plain `def`",
+                stall,
+                heartbeat,
+            )
+        self._options = self._options.asking_for(heartbeat)
 
     async def _notify(self) -> None:
         async with self._changed:

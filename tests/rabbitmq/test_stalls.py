@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -11,48 +10,20 @@ from tidegate import App
 from tidegate_rabbitmq import channel
 from tidegate_rabbitmq.link import Link
 from tidegate_rabbitmq.options import check_options
-from tidegate_rabbitmq.stalls import Stalls
 
 from .support import on_both, on_classic
 
-virtual = pytest.mark.looptime(noop_cycles=0)
 
-
-class Worker:
-    """With a heartbeat of 10 s, on a clock that can jump."""
-
-    def __init__(self):
-        loop = asyncio.get_running_loop()
-        self._skipped, self._stalls = 0, Stalls(10)
-        self._stalls._loop = SimpleNamespace(
-            time=lambda: loop.time() + self._skipped, call_later=loop.call_later
-        )
-
-    async def dropped(self, stall, *, after=60, noticed=0):
-        await asyncio.sleep(after)
-        self._skipped += stall
-        await asyncio.sleep(noticed)
-        return self._stalls.next_heartbeat()
-
-
-@virtual
-async def test_the_heartbeat_follows_repeated_stalls_until_a_loss_with_another_cause(caplog):
-    worker = Worker()
-    assert await worker.dropped(40) == 10
-    assert not caplog.text
-    assert 40 <= await worker.dropped(40, noticed=6) <= 45
-    assert "plain `def`" in caplog.text
-    assert await worker.dropped(1000) == 300
-    assert await worker.dropped(0, after=1) == 10
-    assert await worker.dropped(40) == 10
-
-
-@virtual
-async def test_stalls_that_are_far_apart_or_ended_no_connection_change_nothing():
-    worker = Worker()
-    assert await worker.dropped(40) == 10
-    assert await worker.dropped(40, after=4000) == 10
-    assert await worker.dropped(40, noticed=60) == 10
+@on_classic
+async def test_the_heartbeat_follows_the_stalls_and_the_lease_does_not(rig, monkeypatch, caplog):
+    connector = (await rig.connect())._connector
+    for stall, heartbeat in (39.5, 40), (1000, 300), (0, 10):
+        monkeypatch.setattr(connector._stalls, "dropped", lambda stall=stall: stall)
+        connector.link.abort("a test")
+        link = await connector.ready()
+        assert link._consuming.params.heartbeat == heartbeat
+        assert link.lease < time.monotonic() + 10
+    assert caplog.text.count("plain `def`") == 2
 
 
 @on_classic
