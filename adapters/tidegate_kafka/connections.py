@@ -67,7 +67,8 @@ class Connections:
                         return await _exchange(connection, request, limit, timeout)
                     # A broker ends a SASL session that has expired by closing it at the next request.
                     except errors.KafkaConnectionError:
-                        if self._closed:
+                        # If we closed it, as for another's timeout, the caller must look for a live broker.
+                        if self._open.get(key) is not connection:
                             raise
                 return await _exchange(await self._connect(key), request, limit, timeout)
         except TimeoutError:
