@@ -11,6 +11,7 @@ from typing import Any
 
 from aiokafka.protocol.group import JoinGroupRequest, LeaveGroupRequest, SyncGroupRequest
 
+from tidegate.stalls import LONGEST_WAIT, Stalls
 from tidegate_kafka import assignor, protocol
 from tidegate_kafka.assignor import Claim
 from tidegate_kafka.cluster import Cluster
@@ -63,6 +64,10 @@ class Group:
         self._banned_until = -math.inf
         # A new cluster takes a moment to have a coordinator at all.
         self._quiet_until = time.monotonic() + self._options.session_timeout
+        self._session = self._options.session_timeout
+        """What the broker is asked for. The lease keeps to the options, which are never longer."""
+        # Halved, since a stall begins some time after the last heartbeat.
+        self._stalls = Stalls(min(self._session, self._options.rebalance_timeout) / 2)
         self._serials = itertools.count(time.time_ns())
         self._wake = asyncio.Event()
         self._tasks = Tasks()
@@ -74,6 +79,7 @@ class Group:
         self._wake.set()
 
     async def close(self) -> None:
+        self._stalls.close()
         await self._tasks.stop()
         self._cluster.release(self._channel)
         member, self.member = self.member, ""
@@ -112,7 +118,6 @@ class Group:
             self._joining = False
 
     async def _join(self) -> None:
-        options = self._options
         claim = Claim(
             sizes=self._wanted_sizes(),
             owned=self._owned(),
@@ -120,13 +125,19 @@ class Group:
             serial=next(self._serials),
         )
         metadata = claim.encode([topic for seat in self.seats.values() for topic in seat.topics])
-        timeouts = round(options.session_timeout * 1000), round(options.rebalance_timeout * 1000)
+        timeouts = round(self._session * 1000), round(self._rebalance_timeout() * 1000)
         protocols = [(assignor.PROTOCOL, metadata)]
         joined = await self._ask(
             JoinGroupRequest(self.name, *timeouts, self.member, self._instance, "consumer", protocols)
         )
         if joined.error_code == protocol.MEMBER_ID_REQUIRED:
             self.member = joined.member_id
+            return
+        if joined.error_code == protocol.SESSION_REFUSED and self._session > self._options.session_timeout:
+            log.warning(
+                "Kafka refuses a session of %.0f s: see its group.max.session.timeout.ms", self._session
+            )
+            self._session = self._options.session_timeout
             return
         self._check(joined.error_code)
         if joined.generation_id - self.generation not in {0, 1}:
@@ -158,8 +169,13 @@ class Group:
             seat.granted = frozenset(shares.get(source, ()))
             seat.changed()
 
+    def _rebalance_timeout(self) -> float:
+        """It grows with the session, or a rebalance during a stall would still evict this worker."""
+        grown = self._session > self._options.session_timeout
+        return max(self._options.rebalance_timeout, self._session if grown else 0)
+
     async def _ask(self, request: Any) -> Any:
-        timeout = self._options.rebalance_timeout + self._options.request_timeout
+        timeout = self._rebalance_timeout() + self._options.request_timeout
         return await self._cluster.ask_coordinator(self.name, self._channel, request, timeout)
 
     async def _heartbeat(self) -> None:
@@ -198,6 +214,7 @@ class Group:
         if error.code in {protocol.UNKNOWN_MEMBER, protocol.FENCED_INSTANCE}:
             if self.generation != _NO_GENERATION:
                 log.warning("This worker was evicted from the group %r, and will join again", self.name)
+                self._choose_session()
             self.member = ""
             self._lose()
             if error.code == protocol.FENCED_INSTANCE:
@@ -216,6 +233,19 @@ class Group:
             self._must_join = True
             self._wake.set()
         return True
+
+    def _choose_session(self) -> None:
+        """After an eviction. One that outlasts the stalls lets a message that causes them be committed."""
+        usual = self._session = self._options.session_timeout
+        if stall := self._stalls.dropped():
+            self._session = max(min(usual + stall, LONGEST_WAIT), usual)
+            log.warning(
+                "Kafka evicted this worker again while its event loop stood still, for up to %.0f s, "
+                "so messages are being repeated. It joins with a session of %.0f s. "
+                "Blocking code belongs in a plain `def`",
+                stall,
+                self._session,
+            )
 
     def _renew(self, sent: float, *, stable: bool) -> None:
         """The broker evicts a member for silence, or for missing a rebalance."""

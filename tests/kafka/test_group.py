@@ -7,8 +7,10 @@ import pytest
 
 from tests.contract.support import bodies, numbered, quiet
 from tests.rigs import Record, RecordingSink, eventually
+from tidegate import App
 from tidegate.errors import BrokerError
 from tidegate.reasons import Reason
+from tidegate_kafka import group as group_module
 from tidegate_kafka.protocol import HeartbeatRequest
 
 from .support import commits_reach, committed, consumer, evict, put, start
@@ -238,3 +240,49 @@ async def test_a_coordinator_that_is_silent_is_reported_with_the_request_and_a_l
     with pytest.raises(BrokerError, match=report):
         await cluster.ask_coordinator(rig.group, "heartbeat", request, 1 / 3)
     proxy.heal()
+
+
+async def test_a_session_follows_repeated_stalls_and_the_lease_does_not(rig, monkeypatch, caplog):
+    sink = await start(rig, await rig.source(), BRISK)
+    group, asked = sink.subscription.member.group, []
+
+    def join_request(name, *fields, make=group_module.JoinGroupRequest):
+        asked.append(fields[:2])
+        return make(name, *fields)
+
+    monkeypatch.setattr(group_module, "JoinGroupRequest", join_request)
+    # The last is over the broker's `group.max.session.timeout.ms`.
+    for stall, most, timeouts in (
+        (15, 300, (25_000, 30_000)),
+        (1000, 300, (300_000, 300_000)),
+        (0, 300, (10_000, 30_000)),
+        (5000, 5000, (10_000, 30_000)),
+    ):
+        monkeypatch.setattr(group._stalls, "dropped", lambda stall=stall: stall)
+        monkeypatch.setattr(group_module, "LONGEST_WAIT", most)
+        old = await sink.owning()
+        await evict(rig)
+        await sink.until(lambda old=old: sink.assignment not in (None, old))
+        assert asked[-1] == timeouts
+        assert sink.assignment.lease < time.monotonic() + 10
+    assert caplog.text.count("plain `def`") == 3
+    assert "group.max.session.timeout.ms" in caplog.text
+
+
+@pytest.mark.soak
+async def test_a_message_that_blocks_the_loop_is_finished_and_nothing_is_parked(rig):
+    source, runs = await rig.source(), []
+    app = App(rig.broker(f"{rig.url}?session_timeout=6"), group=rig.group)
+
+    @app.handler(source)
+    async def handle(body: bytes):
+        if body == b"slow":
+            time.sleep(7.5)  # noqa: ASYNC251
+        await asyncio.sleep(0.5)
+        runs.append(body)
+
+    await rig.produce(source, [Record(body, b"key") for body in (b"before", b"slow", b"after")])
+    async with app.running():
+        await eventually(lambda: b"after" in runs, "the last message", 60)
+        assert not app.engine.intakes[source].tally.counts
+    assert await rig.unsettled(source) == 0
