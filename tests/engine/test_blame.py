@@ -6,6 +6,7 @@ import pytest
 from tenacity import stop_after_attempt, wait_fixed
 
 from tidegate import Context, Overloaded, Retry
+from tidegate.reasons import Reason
 from tidegate.testing import Harness
 
 from .tools import Gauge, bodies, now, reasons, until
@@ -245,3 +246,27 @@ async def test_a_message_that_kills_the_process_is_parked_alone(app, batched, on
             await harness.restart(crash=True)
         assert (bodies(harness.parked), reasons(harness.parked)) == ([b"killer"], ["crash"])
         assert len(set(bodies(harness.handled))) == 1000
+
+
+@pytest.mark.parametrize(
+    ("lost", "back", "excused"),
+    [(1, 2, False), (6, 7, True), (9, 20, True), (10.5, 11, True), (15, 20, False)],
+    ids=["before the call", "during it", "at its end", "noticed just after", "later"],
+)
+async def test_a_lone_failure_is_excused_if_the_broker_was_lost_meanwhile(app, lost, back, excused):
+    attempts = []
+
+    @app.handler("in", retry=Retry(stop=stop_after_attempt(1)))
+    async def handle(body: bytes, ctx: Context):
+        attempts.append(ctx.attempt)
+        if len(attempts) == 1:
+            await asyncio.sleep(5)
+            raise OSError
+
+    async with Harness(app) as harness:
+        later, trouble = asyncio.get_running_loop().call_later, harness.engine.intakes["in"].trouble
+        later(5, harness.put, "in", b"x")
+        later(lost, trouble, Reason.DISCONNECTED, "no answer")
+        later(back, trouble, Reason.DISCONNECTED, None)
+        await harness.advance(60)
+        assert (attempts, len(harness.parked)) == (([1, 1], 0) if excused else ([1], 1))

@@ -6,9 +6,10 @@ from collections import Counter
 
 import pytest
 from pydantic import BaseModel
+from tenacity import stop_after_attempt
 
 from tests.rigs import Record, eventually, on
-from tidegate import App, Context, Level
+from tidegate import App, Context, Level, Retry
 
 from .tools import Order
 
@@ -171,3 +172,24 @@ async def test_an_outage_of_one_handler_holds_up_no_other_of_its_source(rig, ord
         await eventually(lambda: sum(map(len, order.finished.values())) >= 3000)
     order.check(3000)
     assert await rig.unsettled(source) == 0
+
+
+@real
+async def test_a_publish_that_fails_for_a_lost_broker_costs_no_attempt(rig):
+    source, target, proxy, attempts = await rig.source(), await rig.source(), await rig.proxy(), []
+    app = App(rig.broker(proxy.url), group=rig.group)
+
+    @app.handler(source, order_by="key", retry=Retry(stop=stop_after_attempt(1)))
+    async def handle(body: bytes, ctx: Context):
+        attempts.append(ctx.attempt)
+        if len(attempts) == 1:
+            proxy.refuse()
+            try:
+                await app.publish(target, body)
+            finally:
+                proxy.heal()
+
+    await rig.produce(source, [Record(b"body", b"key")])
+    async with app.running():
+        await eventually(lambda: len(attempts) > 1, "a second call")
+    assert set(attempts) == {1}

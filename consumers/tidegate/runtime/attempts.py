@@ -24,6 +24,7 @@ _LOG_EVERY = 10.0
 class _Charge(NamedTuple):
     job: Job
     history: History
+    uncharged: History
     example: str
     failed_at: float
     wait: float | None
@@ -38,10 +39,11 @@ class Attempts:
         self._logged_at = -math.inf
         self._clock = clock
 
-    def charge(self, job: Job, history: History, error: BaseException) -> None:
+    def charge(self, job: Job, history: History, error: BaseException, started: float) -> None:
         now, wall, blame = self._clock.now(), self._clock.wall(), job.route.blame
         history = blame.refunded(job, history)._replace(first_failed=history.first_failed or wall)
-        if blame.in_outage(job, now):
+        # A lost broker fails `app.publish`, and stops the other calls that would show an outage.
+        if blame.in_outage(job, now) or self._settlement.disconnected_since(started):
             self._excuse(job, history, describe(error))
             return
         attempts, spent = history.attempts + 1, history.spent + job.queue.cost
@@ -56,10 +58,10 @@ class Attempts:
             reason, wait = decision, None
         else:
             reason, wait = Reason.TIMEOUT if isinstance(error, TimeoutError) else Reason.ERROR, decision
-        history = history._replace(
+        charged = history._replace(
             attempts=attempts, spent=spent + (wait or 0), last_charged=wall, reason=reason
         )
-        self._review(_Charge(job, history, describe(error), now, wait), now)
+        self._review(_Charge(job, charged, history, describe(error), now, wait), now)
 
     def tick(self, now: float) -> None:
         doubted, self.doubted = self.doubted, []
@@ -71,7 +73,7 @@ class Attempts:
 
         Other workers could not refund it, and parking cannot be taken back.
         """
-        job, history, example, failed_at, wait = charge
+        job, history, uncharged, example, failed_at, wait = charge
         blame, elapsed = job.route.blame, now - failed_at
         failures, window = blame.failures(job), Breaker.window(job.route.mean_time)
         if wait is None:
@@ -82,6 +84,8 @@ class Attempts:
             patience = min(wait, window + TICK) if failures > 1 else TICK
         if blame.in_outage(job, failed_at):
             self._excuse(job, blame.refunded(job, history), example)
+        elif self._settlement.disconnected_since(failed_at):
+            self._excuse(job, uncharged, example)
         elif failures and elapsed < patience:
             self.doubted.append(charge)
         elif wait is None:

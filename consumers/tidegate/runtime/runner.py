@@ -200,7 +200,7 @@ class Runner:
             if given_back:
                 member.holding.rest(member)
             else:
-                self._pool.settlements[route].failed(member, error)
+                self._pool.settlements[route].failed(member, error, self.started)
 
     def _blame_run(self, job: Job, error: BaseException) -> None:
         run = self._run

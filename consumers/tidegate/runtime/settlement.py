@@ -1,6 +1,7 @@
 """What becomes of a message that was not handled: a wait, a delayed copy or parking."""
 
 import asyncio
+import math
 import random
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
@@ -54,11 +55,12 @@ class Settlement:
         self._clock = clock
         self._over_budget: deque[tuple[Job, History, str]] = deque()
         self.attempts = Attempts(self, clock)
+        self._disconnected_at = -math.inf
         self._refused_copies = 0
         self._survivors: dict[Hashable, bool] = {}
 
-    def failed(self, job: Job, error: BaseException) -> None:
-        """The handler raised `error`, or timed out."""
+    def failed(self, job: Job, error: BaseException, started: float = math.inf) -> None:
+        """The handler raised `error`, or timed out, in a call that began at `started`."""
         wall = self._clock.wall()
         history = (job.history or NO_HISTORY).moved_back(wall)
         if history.deaths or history.deaths_alone:
@@ -77,7 +79,10 @@ class Settlement:
             reason = Reason.REFUSED if isinstance(error, Refused) else Reason.OVERLOADED
             self.defer(job, history, reason, soon() if error.retry_after is None else error.retry_after)
         else:
-            self.attempts.charge(job, history._replace(error=_stored_text(error)), error)
+            self.attempts.charge(job, history._replace(error=_stored_text(error)), error, started)
+
+    def disconnected_since(self, moment: float) -> bool:
+        return self._disconnected_at >= moment or Reason.DISCONNECTED in self._tally.troubles
 
     def resume(self, job: Job) -> None:
         """A job with a history has become the head of its key."""
@@ -147,6 +152,8 @@ class Settlement:
         self.budget = min(
             self.budget + earned, _BUDGET_AT_MOST if successes else max(self.budget, _BUDGET_AT_FIRST)
         )
+        if Reason.DISCONNECTED in self._tally.troubles:
+            self._disconnected_at = now
         self.attempts.tick(now)
         while self._over_budget and self.budget >= 1:
             job, history, example = self._over_budget.popleft()
