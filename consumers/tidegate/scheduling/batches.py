@@ -103,6 +103,8 @@ class BatchRoute(Route):
         first, *others = job.members
         super().succeeded(first, started, ended)
         self.handled += len(others)
+        if self.blame.stuck.silent_since:
+            self.blame.stuck.succeeded([other.tenant for other in others], ended - started, ended)
         ailing, settle = self.blame.ailing, job.holding.settle
         for other in others:
             if self.on_success is not None:

@@ -273,7 +273,7 @@ class Route:
             if self.on_times:
                 self.on_times(tenants, times)
             if self.blame.stuck.silent_since:
-                self.blame.stuck.succeeded(tenants, self.holding.clock.now())
+                self.blame.stuck.succeeded(tenants, max(times), self.holding.clock.now())
             self.whole_call.succeeded(starts, times, self._kind, tenants)
             if self.whole_call is not self.own:
                 self.own.breaker.succeeded(len(starts), max(starts), self.holding.clock.now())
@@ -331,6 +331,7 @@ class Route:
                 if self._capped:
                     self._rules.enter(job.tenant, now)
                 return job
+            self.blame.stuck.refund(job.tenant)
         return None
 
     def _admit_retry(self) -> None:
@@ -347,6 +348,11 @@ class Route:
             if bulkhead.breaker.is_open:
                 self.queue.bring_forward(bulkhead.breaker.probe(now, self.queue.count()))
 
+    def _leaves_last_permit(self, name: bytes | None, now: float) -> bool:
+        """It may be the limit's scout, which must not hang too while other tenants could use it."""
+        contested = len(self.queue.ring) > 1 and self.scarce() is not None
+        return contested and not self.blame.stuck.may_take_last(name, now)
+
     def _gate(self, tenant: Tenant, now: float) -> bool:
         name, blame = tenant.name, self.blame
         if name in self.paused_tenants or now < blame.pushed_back.get(name, 0.0):
@@ -354,8 +360,7 @@ class Route:
         if self._capped and not self._rules.admits(name, now, self.queue.ungate):
             return False
         due = blame.stuck.tenants.get(name)
-        # A last permit may be the limit's scout, and must not hang too while other tenants could use it.
-        if due is not None and (now < due or (len(self.queue.ring) > 1 and self.scarce())):
+        if due is not None and (now < due or self._leaves_last_permit(name, now)):
             return False
         if name in blame.open:
             if blame.ailing[name].probe_wait(now):

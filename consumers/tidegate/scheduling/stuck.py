@@ -1,5 +1,6 @@
 """Keeps tenants whose calls hang from taking every permit. Their turns are charged only as calls end."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from tidegate.scheduling.job import Job
@@ -13,6 +14,10 @@ _SHARE = 0.5
 """Of a limit, which silent tenants may hold between them."""
 _LONGEST_REST = 10.0
 """Seconds between a stuck tenant's probes. Short of that, a rest is half of its silence so far."""
+_MOST = 0.75
+"""Of a limit. Once old calls hold this much, a probe takes no permit that another tenant could use."""
+_HALF_LIFE = 300.0
+"""Seconds in which the slowest success comes to count for half."""
 
 
 class Stuck:
@@ -21,12 +26,16 @@ class Stuck:
         """When each may start its next probe."""
         self.silent_since: dict[bytes | None, float] = {}
         """For every tenant with an old call."""
+        self._crowded = False
+        self._slowest, self._slowest_at = 0.0, -math.inf
 
     def review(self, old: Sequence[Job], limit: int, now: float) -> set[bytes | None]:
         """Takes a route's old jobs each tick. Returns the tenants that have just got stuck."""
         since = self.silent_since = {job.tenant: self.silent_since.get(job.tenant, now - OLD) for job in old}
         self.tenants = {name: due for name, due in self.tenants.items() if name in since}
-        silent = [job.tenant for job in old if now - since[job.tenant] > _patience(job)]
+        self._crowded = len(old) >= _MOST * limit
+        least = max(_LEAST_SILENCE, 2 * self._slowest_now(now))
+        silent = [job.tenant for job in old if now - since[job.tenant] > max(least, _SILENCE * _usual(job))]
         found = {*silent}.difference(self.tenants) if len(silent) > _SHARE * limit else set()
         for name in found:
             self.rest(name, now)
@@ -35,11 +44,29 @@ class Stuck:
     def rest(self, name: bytes | None, now: float) -> None:
         self.tenants[name] = now + min((now - self.silent_since[name]) / 2, _LONGEST_REST)
 
-    def succeeded(self, names: Iterable[bytes | None], now: float) -> None:
+    def refund(self, name: bytes | None) -> None:
+        """Its probe made no call."""
+        if name in self.tenants:
+            self.tenants[name] = self.silent_since[name]
+
+    def may_take_last(self, name: bytes | None, now: float) -> bool:
+        """Such a probe is at the cost of others if it hangs, so it waits until the silence has doubled."""
+        due = self.tenants[name]
+        return not self._crowded and now - due >= due - self.silent_since[name]
+
+    def succeeded(self, names: Iterable[bytes | None], slowest: float, now: float) -> None:
+        if slowest > self._slowest_now(now):
+            self._slowest, self._slowest_at = slowest, now
         for name in self.silent_since.keys() & names:
             self.silent_since[name] = now
             self.tenants.pop(name, None)
 
+    def _slowest_now(self, now: float) -> float:
+        return self._slowest * math.exp2((self._slowest_at - now) / _HALF_LIFE)
 
-def _patience(job: Job) -> float:
-    return max(_LEAST_SILENCE, _SILENCE * max(job.queue.cost, job.route.mean_time))
+
+def _usual(job: Job) -> float:
+    """How long its call should take. Until some call has ended, there is no telling."""
+    route = job.route
+    usual = route.mean_time or max(one.latency for one in route.bulkheads)
+    return max(job.queue.cost, usual) if usual else math.inf
