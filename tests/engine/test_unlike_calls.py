@@ -214,6 +214,55 @@ async def test_a_tenant_whose_every_call_is_pushed_back_slows_no_other(app):
         await until(lambda: both.done["busy"] == 100, 30)
 
 
+async def test_an_outage_that_lets_a_few_calls_through_is_not_blamed_on_its_tenants(app, caplog):
+    random, calls = Random(0), 0
+
+    @app.handler("in", tenant="key", order_by=None)
+    async def handle(body: bytes):
+        nonlocal calls
+        calls += 1
+        await asyncio.sleep(0.01)
+        # It gets worse by degrees, so that each tenant has lost some calls before most are lost.
+        if random.random() < min(calls / 200, 0.95):
+            raise OSError
+
+    async with Harness(app) as harness:
+        for n in range(400):
+            harness.put("in", b"", key=n % 8)
+            await harness.advance(0.01)
+    assert "Breaker of 'handler:handle' opened" in caplog.text
+
+
+async def test_a_quick_success_just_before_an_outage_does_not_hide_it(app):
+    db = app.dependency("db", timeout=2)
+
+    @app.handler("in", uses=db, tenant="key", order_by=None)
+    async def handle(seconds: float):
+        await asyncio.sleep(seconds)
+
+    async with Harness(app) as harness:
+        for seconds in [0.05] * 10 + [100, 0.05] + [100] * 60:
+            harness.put("in", seconds, key="one")
+            await harness.advance(0.1)
+        assert db.level >= Level.DEGRADED
+
+
+async def test_the_last_timeouts_of_tenants_that_have_recovered_slow_no_other(app):
+    db = app.dependency("db", timeout=8, adaptive=False, max_concurrency=400)
+
+    @app.handler("in", uses=db, tenant="key", order_by=None)
+    async def handle(sick: bool):
+        await asyncio.sleep(100 if sick and now() < healed else 0.05)
+
+    async with Harness(app) as harness:
+        healed = now() + 20
+        for n in range(300):
+            harness.put("in", "false", key="well")
+            harness.put("in", "true", key=n % 5)
+            await harness.advance(0.1)
+            assert now() < healed or db.level < Level.DEGRADED
+
+
 async def test_many_failing_tenants_make_few_log_lines(app, caplog):
     @app.handler("in", tenant="key", order_by=None)
     async def handle(body: str):

@@ -22,6 +22,10 @@ _TENANTS_KEPT = 2048
 _TOGETHER = 2.0
 _RECENT = 5.0
 _IN_A_ROW = 3
+# Each tenant that begins or resumes losing calls adds one to the spread, and each success leaves this much
+# of it. So it stays over `_WIDESPREAD` where about half of all calls are lost, whoever makes them.
+_SPREAD_LEFT = 0.8
+_WIDESPREAD = 2.0
 # Log lines a minute about single tenants. Hundreds of them may fail and recover by turns.
 _LINES = 20
 
@@ -42,15 +46,16 @@ class Blame:
         self._clock = clock
         self._lines = Bucket(_LINES / 60, clock.now() - 60, 60)
         self._breakers: dict[bytes | None, Breaker] = {}
-        self._losses: dict[bytes | None, tuple[int, float]] = {}
-        """How many calls each ailing tenant has lost in a row, and when it lost the first."""
+        self._losses: dict[bytes | None, tuple[int, float, float]] = {}
+        """Each ailing tenant's losses in a row: their count, when the first was overdue, and the last."""
+        self._spread, self._handled = 0.0, 0
         self._last_push_back: tuple[bytes | None, float] = (None, -math.inf)
 
     def failed(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
         now, tenant = self._clock.now(), job.tenant
         if any(member.tenant != tenant for member in job.members):
             tenant = None
-        alone = tenant is not None and self._lost_alone(tenant, bulkhead, started)
+        alone = tenant is not None and self._lost_alone(tenant, bulkhead, started, job.route.handled)
         if isinstance(error, Overloaded):
             if tenant is None:
                 bulkhead.pushed_back(started, error.retry_after)
@@ -124,13 +129,20 @@ class Blame:
             | dict.fromkeys(self.open, Reason.BREAKER)
         )
 
-    def _lost_alone(self, tenant: bytes, bulkhead: Bulkhead, started: float) -> bool:
+    def _lost_alone(self, tenant: bytes, bulkhead: Bulkhead, started: float, handled: int) -> bool:
         """Counts a lost call. Returns whether it says nothing of the dependency, which serves the others."""
-        count, since = self._losses.get(tenant, (0, started))
-        self._losses[tenant] = count + 1, since
-        self.ailing[tenant] = self._breaker(tenant)
-        suspect = count + 1 >= _IN_A_ROW or tenant in self.stuck.tenants
-        return tenant in self.open or (suspect and bulkhead.breaker.last_success > since)
+        breaker = self.ailing[tenant] = self._breaker(tenant)
+        now, window = self._clock.now(), Breaker.window(bulkhead.latency)
+        # The calls of its outage may go on timing out after that has ended.
+        if breaker.is_open or (now - started > window and breaker.outage_at(started)):
+            return True
+        # Quicker calls may begin after this one and still succeed before an outage does.
+        count, since, last = self._losses.get(tenant, (0, min(started + window, now), -math.inf))
+        self._losses[tenant] = count + 1, since, now
+        self._spread = self._spread * _SPREAD_LEFT ** (handled - self._handled) + (now - last > window)
+        self._handled = handled
+        suspect = tenant in self.stuck.tenants or (count + 1 >= _IN_A_ROW and self._spread < _WIDESPREAD)
+        return suspect and bulkhead.breaker.last_success > since
 
     def _push_back(
         self, job: Job, bulkhead: Bulkhead, retry_after: float | None, started: float, *, alone: bool
