@@ -10,6 +10,7 @@ import pytest
 
 from tidegate import Overloaded
 from tidegate.overload.levels import Level
+from tidegate.scheduling.route import Route
 from tidegate.testing import Harness
 
 from .tools import now, until
@@ -261,6 +262,47 @@ async def test_the_last_timeouts_of_tenants_that_have_recovered_slow_no_other(ap
             harness.put("in", "true", key=n % 5)
             await harness.advance(0.1)
             assert now() < healed or db.level < Level.DEGRADED
+
+
+async def test_a_lower_priority_may_fill_a_limit_of_its_own(app):
+    api, started = app.dependency("api", rate=50), []
+
+    @app.handler("high", uses=api, priority="high")
+    async def high(body: bytes): ...
+
+    @app.handler("low", uses=api, max_concurrency=2)
+    async def low(body: bytes):
+        started.append(now())
+        await asyncio.sleep(10)
+
+    async with Harness(app) as harness:
+        for _ in range(300):
+            harness.put("high", b"")
+            harness.put("low", b"")
+        await harness.advance(3)
+        assert len(started) == 2
+
+
+async def test_each_handler_is_asked_only_twice_for_a_permit_that_none_may_take(app, monkeypatch):
+    db = app.dependency("db", adaptive=False, max_concurrency=30)
+
+    async def work(seconds: float):
+        await asyncio.sleep(seconds)
+
+    app.handler("urgent", uses=db, priority="urgent")(work)
+    for n in range(20):
+        app.handler(f"in{n}", uses=db)(work)
+    async with Harness(app) as harness:
+        harness.put("urgent", 100)
+        await harness.advance(0.3)
+        for n in range(100):
+            harness.put(f"in{n % 20}", 100)
+        await harness.advance(0.3)
+        asked = Counter()
+        monkeypatch.setattr(Route, "take", lambda route, *_: asked.update([route]))
+        harness.engine.workers.scheduler.take(harness.engine.clock.now())
+        monkeypatch.undo()
+        assert 1 <= max(asked.values()) <= 2
 
 
 async def test_many_failing_tenants_make_few_log_lines(app, caplog):

@@ -63,16 +63,22 @@ class Scheduler:
 
     def _take_from(self, routes: deque[Route], now: float, *, favoured: bool) -> Job | None:
         passed = 0
+        offered: tuple[Bulkhead, ...] = ()
         for _ in range(len(routes)):
             route = routes[0]
             if not route.queue.ring and not route.retries:
                 self.delist(route)
                 continue
             routes.rotate(-1)
-            if route.permits and (scarce := route.scarce()):
-                job = _share_out(route, scarce, routes, now, favoured=favoured)
-            else:
+            scarce = route.scarce() if route.permits else None
+            if scarce is None or scarce.routes == 1 or scarce in offered:
                 job = route.take(now, route.full_needs if favoured else route.needs)
+            elif favoured:
+                has_its_share = route.permits >= scarce.limit / _FAVOUR_EVERY
+                job = None if has_its_share else route.take(now, route.full_needs)
+            else:
+                offered += (scarce,)
+                job = _share_out(route, scarce, routes, now)
             if job is not None:
                 if passed:
                     # Those that had no permit keep their places, or the first of them would get every one.
@@ -84,15 +90,12 @@ class Scheduler:
         return None
 
 
-def _share_out(
-    route: Route, scarce: Bulkhead, routes: deque[Route], now: float, *, favoured: bool
-) -> Job | None:
+def _share_out(route: Route, scarce: Bulkhead, routes: deque[Route], now: float) -> Job | None:
     """A last permit goes by the permits held. By turns alone, slow calls would end up with all of them."""
-    if favoured:
-        return route.take(now, route.full_needs) if route.permits < scarce.limit / _FAVOUR_EVERY else None
-    if scarce.in_flight < scarce.limit:
-        fewer = [one for one in routes if one.permits < route.permits and scarce in one.bulkheads]
-        for rival in sorted(fewer, key=attrgetter("permits")):
-            if (job := rival.take(now, rival.needs)) is not None:
-                return job
-    return route.take(now, route.needs)
+    if scarce.in_flight >= scarce.limit:
+        return route.take(now, route.needs)
+    rivals = [one for one in routes if one is not route and scarce in one.bulkheads]
+    for one in sorted([route, *rivals], key=attrgetter("permits")):
+        if (one.queue.ring or one.retries) and (job := one.take(now, one.needs)) is not None:
+            return job
+    return None
