@@ -45,6 +45,20 @@ def test_a_slowdown_of_every_tenant_is_not_taken_for_their_size(tenants, each_ti
     assert 8 < run(0.5) / before < 12
 
 
+def test_sizes_do_not_wander_without_end_and_a_tenant_that_was_away_catches_up():
+    feed = Feed()
+
+    def run(ticks, tenants, seconds):
+        return [ratio for _ in range(ticks) for ratio in feed(tenants * 4, seconds)][-40:]
+
+    run(30, [0, 1, 2, "away"], lambda name: 0.001 if name == "away" else 0.1)
+    for turn in range(60):
+        ratios = run(100, [0, 1, 2], lambda name, slow=turn % 3: 1 if name == slow else 0.1)
+    assert geometric_mean(ratios) > 1e-7
+    before = run(300, [0, 1, 2], lambda _: 0.1)
+    assert 0.4 < geometric_mean(run(10, ["away"], lambda _: 0.001)) / geometric_mean(before) < 2.5
+
+
 def test_it_remembers_a_bounded_number_of_tenants():
     feed = Feed()
     for tick in range(60):

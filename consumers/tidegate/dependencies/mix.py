@@ -32,8 +32,10 @@ _FEW = 3
 _KNOWN = 20
 """Calls of a kind before they say anything of the dependency. Until then they show only their own size."""
 _MOST_KINDS = 1024
-_ADRIFT = 50
-"""Only differences between sizes mean anything, so all may wander together. Past this they begin anew."""
+_ADRIFT, _PULL = 8, 0.05
+"""Only differences between sizes mean anything, so all may wander together. Past this they are drawn back."""
+_STALE = 200
+"""Rounds without a call, after which the others may have wandered away from a kind."""
 
 
 class _Seen(NamedTuple):
@@ -50,14 +52,15 @@ class _Kind:
     calls: int = 0
     recent: float = 0.0
     """The calls that `size` rests on."""
-    at: float = 0.0
+    round: int = 0
+    """Of its latest calls."""
 
     @property
     def is_witness(self) -> bool:
         return self.apart and self.calls >= _KNOWN
 
-    def learn(self, size: float, calls: int, now: float) -> None:
-        self.calls, self.recent, self.at = self.calls + calls, (1 - _WATCHFUL) * self.recent + calls, now
+    def learn(self, size: float, calls: int) -> None:
+        self.calls, self.recent = self.calls + calls, (1 - _WATCHFUL) * self.recent + calls
         self.size += max(calls / self.calls, _STEADY if self.apart else _WATCHFUL) * (size - self.size)
 
     def compare(self, peers: _Kind, variance: float) -> None:
@@ -78,19 +81,21 @@ class Mix:
         self._round: list[tuple[_Name, float]] = []
         self._latest: list[tuple[_Name, float]] = []
         self._began = -math.inf
+        self._rounds = 0
 
     def sizes(self, calls: Calls, now: float) -> list[float]:
         """Takes a tick's calls, and returns a factor for each of their `thinned` latencies."""
         callers = zip(thinned(calls.handlers), thinned(calls.tenants), strict=True)
         names = [(handler,) if tenant is None else (handler, tenant) for handler, tenant in callers]
-        if not self._kinds or abs(self._level) > _ADRIFT:
+        if not self._kinds:
             self._kinds = {first[:1]: _Kind(calls=_KNOWN) for first in names}
             self._kinds[()] = _Kind(apart=True, calls=_KNOWN)
             self._level = math.log(calls.latencies[0] + SLACK)
         self._round += zip(names, [math.log(one + SLACK) for one in thinned(calls.latencies)], strict=True)
+        self._renew(set(names))
         complete = len(self._round) >= _CALLS and now - self._began >= _SECONDS
         if complete or any(map(self._is_new, set(names))):
-            self._learn(now)
+            self._learn()
             self._round, self._began = [], now
         sizes = {name: math.exp(self._counted_as(name).size) for name in set(names)}
         return [sizes[name] for name in names]
@@ -104,7 +109,17 @@ class Mix:
         handler = self._kinds.get(name[:1])
         return handler is None or min(handler.calls, self._counted_as(name).calls) < _KNOWN
 
-    def _learn(self, now: float) -> None:
+    def _renew(self, names: set[_Name]) -> None:
+        """A kind that has been away is measured anew."""
+        for name in names:
+            for kind in self._kinds.get(name), self._kinds.get(name[:1]), self._counted_as(name):
+                if kind and self._rounds - kind.round > _STALE:
+                    kind.calls, kind.recent = 0, 0
+                if kind:
+                    kind.round = self._rounds
+
+    def _learn(self) -> None:
+        self._rounds += 1
         self._latest = (self._latest + self._round)[-max(_LATEST, len(self._round)) :]
         seen, fresh = self._summed_up(self._latest), self._summed_up(self._round)
         known = [(kind, one) for name, one in seen.items() if (kind := self._kinds[name]).is_witness]
@@ -114,13 +129,13 @@ class Mix:
             if (kind := self._kinds[name]).calls >= _FEW:
                 self._variance += ((score - self._level - kind.size) ** 2 - self._variance) / _SPREAD_OF
         for name, one in reversed(fresh.items()):
-            self._kinds[name].learn(seen[name].score - self._level, one.calls, now)
+            self._kinds[name].learn(seen[name].score - self._level, one.calls)
             # Of many tenants, some begin with a rare, dear call. Its queue must not pass for their size.
             if len(name) == 1 or (name and self._kinds[name].calls >= _FEW):
                 self._kinds[name].compare(self._counted_as(name[:-1]), self._variance)
         if len(self._kinds) > 2 * _MOST_KINDS:
             kept = sorted(
-                self._kinds.items(), key=lambda item: (item[1].apart, item[1].calls > 1, item[1].at)
+                self._kinds.items(), key=lambda item: (item[1].apart, item[1].calls > 1, item[1].round)
             )
             self._kinds = dict(kept[-_MOST_KINDS:]) | {(): self._kinds[()]}
 
@@ -134,7 +149,7 @@ class Mix:
             for name in [name for name in votes if len(name) == length]:
                 scores, counts = zip(*votes[name], strict=True)
                 seen[name] = _Seen(fmean(scores), sum(counts))
-                kind = self._kinds.setdefault(name, _Kind())
+                kind = self._kinds.setdefault(name, _Kind(round=self._rounds))
                 # A new tenant votes, or a stream of them would hide a queue.
                 if not kind.apart and (length == 2 or kind.calls >= _KNOWN):
                     votes[name[:-1]].append(seen[name])
@@ -145,4 +160,6 @@ def _level(kinds: list[tuple[_Kind, _Seen]]) -> float:
     """They weigh as in `Window.score`, so that learning their sizes leaves that as it is."""
     mean = fmean([math.exp(kind.size) for kind, _ in kinds], [seen.calls for _, seen in kinds])
     weights = [seen.calls * (1 + math.exp(kind.size) / mean) for kind, seen in kinds]
-    return fmean([seen.score - kind.size for kind, seen in kinds], weights)
+    adrift = math.log(mean)
+    pull = _PULL * math.copysign(max(abs(adrift) - _ADRIFT, 0), adrift)
+    return fmean([seen.score - kind.size for kind, seen in kinds], weights) + pull

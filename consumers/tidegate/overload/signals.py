@@ -39,16 +39,38 @@ class _Tick(NamedTuple):
     retries: int
 
 
+class _Norm:
+    def __init__(self) -> None:
+        self.value: float | None = None
+        self._readings = 0
+
+    def compare(self, ordered: list[float], rank: int, least: float, elapsed: float, *, first: bool) -> float:
+        """Returns the one at `rank` over the norm, and moves that toward their median."""
+        median = ordered[len(ordered) // 2]
+        typical = max(median, least)
+        norm = typical if self.value is None or first else self.value
+        ratio = ordered[rank] / max(norm, least)
+        self._readings += 1
+        weight = min(elapsed, _WINDOW * 5) / (_NORM_RISES if median > norm else _NORM_FALLS)
+        if ratio < 2:
+            weight = max(weight, 1 / self._readings)
+        self.value = norm * (typical / norm) ** weight
+        return ratio
+
+
 class DependencySignals:
     def __init__(self) -> None:
-        self.norm: float | None = None
-        """The median latency that counts as healthy."""
+        self._plain, self._sized = _Norm(), _Norm()
         self._ticks: deque[_Tick] = deque()
         self._count = 0
         self._fresh = False
         self._measured = -math.inf
         self._began = math.inf
-        self._readings = 0
+
+    @property
+    def norm(self) -> float | None:
+        """The median latency that counts as healthy."""
+        return self._plain.value
 
     def measure(self, calls: Calls, now: float) -> dict[str, float]:
         """New readings, about twice a second while calls end."""
@@ -91,14 +113,11 @@ class DependencySignals:
         if rank < 0 or count < 5:
             return readings
         ratios = sorted(ratio for tick in self._ticks for ratio in tick.ratios)
-        median = ratios[count // 2]
-        least = _SHORTEST_NORM * (median / latencies[count // 2] if median else 1)
-        typical = max(median, least)
-        norm = typical if self.norm is None or self._ticks[0].at < self._began + _FIRST_CALLS else self.norm
-        readings["latency_ratio"] = ratios[rank] / max(norm, least)
-        self._readings += 1
-        weight = min(elapsed, _WINDOW * 5) / (_NORM_RISES if median > norm else _NORM_FALLS)
-        if readings["latency_ratio"] < 2:
-            weight = max(weight, 1 / self._readings)
-        self.norm = norm * (typical / norm) ** weight
+        size = latencies[count // 2] / ratios[count // 2] if ratios[count // 2] else 1
+        first = self._ticks[0].at < self._began + _FIRST_CALLS
+        # The kinds of call may excuse a rise. They are only estimates, so they never make one.
+        readings["latency_ratio"] = min(
+            self._plain.compare(latencies, rank, _SHORTEST_NORM, elapsed, first=first),
+            self._sized.compare(ratios, rank, _SHORTEST_NORM / size, elapsed, first=first),
+        )
         return readings
