@@ -305,6 +305,26 @@ async def test_each_handler_is_asked_only_twice_for_a_permit_that_none_may_take(
         assert 1 <= max(asked.values()) <= 2
 
 
+async def test_a_tenant_that_was_told_to_wait_does_not_return_in_one_burst(app):
+    served = Counter()
+
+    async def quota():
+        served[second := int(now())] += 1
+        refused = served[second] > 20
+        await asyncio.sleep(0.02 if refused else 0.1)
+        if refused:
+            raise Overloaded(retry_after=1)
+
+    both = Neighbours(app, None, lasting(0.05), quota, adaptive=False, max_concurrency=300)
+    async with Harness(app) as harness:
+        await both.trickle(harness, 1)
+        both.flood(harness, 500)
+        await both.trickle(harness, 2)
+        await both.trickle(harness, 10)
+        assert both.done["busy"] > 100
+        assert both.started["busy"] < 2 * both.done["busy"]
+
+
 async def test_many_failing_tenants_make_few_log_lines(app, caplog):
     @app.handler("in", tenant="key", order_by=None)
     async def handle(body: str):

@@ -107,16 +107,15 @@ def _of_source(status: Status, source: SourceStatus, orders: Mapping[str, Order]
         yield IDLE, "Nothing is waiting."
 
 
-def _of_tenants(route: Route, tenant: bytes | None, now: float) -> Found:
+def _of_tenants(route: Route, tenant: bytes | None) -> Found:
     """Those that are held back explain the whole source only when no other has work."""
     blame, gated = route.blame, route.queue.gated.keys()
     waiting = {each.name for each in route.queue.ring} | gated
-    pushed_back = {name for name, until in blame.pushed_back.items() if until > now}
     capped = gated - {*route.paused_tenants, *blame.open, *blame.pushed_back, *blame.stuck.tenants}
     causes = [
         (Reason.OPERATOR, {*route.paused_tenants}, "paused by an operator"),
         (Reason.BREAKER, blame.open, "held back after many failures, and only probes run until one succeeds"),
-        (Reason.OVERLOADED, pushed_back, "waiting as long as the dependency asked"),
+        (Reason.OVERLOADED, {*blame.pushed_back}, "waiting as long as the dependency asked"),
         (Reason.STUCK, {*blame.stuck.tenants}, "held back by calls that do not end, until one succeeds"),
         ("tenant_cap", capped, "at the `max_concurrency` or `rate` of the `[tenants]` settings"),
     ]
@@ -125,7 +124,8 @@ def _of_tenants(route: Route, tenant: bytes | None, now: float) -> Found:
         if tenant is not None and tenant in names:
             yield reason, f"This tenant is {state}."
         elif tenant is None and nobody_runs and waiting & names:
-            yield reason, f"What waits belongs to tenants that are {state}."
+            who = "tenants that are" if route.handler.tenant else "a handler that is"
+            yield reason, f"What waits belongs to {who} {state}."
 
 
 def _of_route(engine: Engine, route: Route, about: Question) -> Found:
@@ -135,7 +135,7 @@ def _of_route(engine: Engine, route: Route, about: Question) -> Found:
         yield Reason.OPERATOR, "An operator has paused the source."
     if route.paused is Reason.LEVEL:
         yield Reason.LEVEL, f"{name!r} has the priority {PRIORITIES[route.rank]}, which pauses at {cause}."
-    yield from _of_tenants(route, tenant, now)
+    yield from _of_tenants(route, tenant)
     ring = [each.name for each in route.queue.ring]
     waits = bool(ring or route.retries) if tenant is None else tenant in ring
     for bulkhead, share in route.needs:

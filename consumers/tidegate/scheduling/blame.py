@@ -12,6 +12,7 @@ from tidegate.history import History
 from tidegate.outcomes import Overloaded
 from tidegate.reasons import Reason
 from tidegate.scheduling.job import Job
+from tidegate.scheduling.pause import Pause
 from tidegate.scheduling.stuck import Stuck
 from tidegate.selectors import as_text
 
@@ -38,8 +39,8 @@ class Blame:
         """The breakers of tenants whose latest calls failed."""
         self.open: set[bytes | None] = set()
         """The tenants whose breakers are open."""
-        self.pushed_back: dict[bytes | None, float] = {}
-        """Until when each tenant was asked to stay away."""
+        self.pushed_back: dict[bytes | None, Pause] = {}
+        """The tenants that were asked to stay away."""
         self.stuck = Stuck()
         self._source = source
         self._bulkheads = list(bulkheads)
@@ -115,14 +116,16 @@ class Blame:
         for tenant, breaker in self.ailing.items():
             breaker.review(now, latency, waiting.get(tenant, 0))
             self._note(tenant, breaker)
-        self.pushed_back = {tenant: until for tenant, until in self.pushed_back.items() if until > now}
+        self.pushed_back = {name: pause for name, pause in self.pushed_back.items() if not pause.is_over(now)}
 
     def watch(self, old: Sequence[Job], limit: int, now: float) -> None:
         for tenant in self.stuck.review(old, limit, now):
             self._log(logging.WARNING, tenant, "is held back: its calls do not end")
 
     def held_back(self, now: float) -> dict[bytes | None, Reason]:
-        reasons = {tenant: Reason.OVERLOADED for tenant, until in self.pushed_back.items() if until > now}
+        reasons = {
+            tenant: Reason.OVERLOADED for tenant, pause in self.pushed_back.items() if pause.until > now
+        }
         return (
             reasons
             | dict.fromkeys(self.stuck.tenants, Reason.STUCK)
@@ -149,7 +152,7 @@ class Blame:
     ) -> None:
         now, tenant = self._clock.now(), job.tenant
         if retry_after and len(self.pushed_back) < _TENANTS_KEPT:
-            self.pushed_back[tenant] = now + min(retry_after, LONGEST_PAUSE)
+            self.pushed_back.setdefault(tenant, Pause()).begin(now, min(retry_after, LONGEST_PAUSE))
         if alone:
             return
         other, at = self._last_push_back

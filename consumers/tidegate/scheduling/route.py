@@ -355,7 +355,8 @@ class Route:
 
     def _gate(self, tenant: Tenant, now: float) -> bool:
         name, blame = tenant.name, self.blame
-        if name in self.paused_tenants or now < blame.pushed_back.get(name, 0.0):
+        pause = blame.pushed_back.get(name)
+        if name in self.paused_tenants or (pause is not None and not pause.admits(now)):
             return False
         if self._capped and not self._rules.admits(name, now, self.queue.ungate):
             return False
@@ -368,4 +369,6 @@ class Route:
             tenant.jump(blame.ailing[name].probe(now, len(tenant.ready)))
         if due is not None:
             blame.stuck.rest(name, now)
+        if pause is not None:
+            pause.start()
         return True
