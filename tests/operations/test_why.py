@@ -34,6 +34,30 @@ TENANTS = {"tenant": "header:tenant"}
 
 
 @virtual
+async def test_a_handler_whose_calls_hang_is_shown_as_stuck(rig):
+    quick, hanging = await rig.source(), await rig.source()
+    app = App(rig.broker(), group=rig.group, grace=0.1)
+    db = app.dependency("db")
+
+    @app.handler(quick, uses=db)
+    async def read(body: bytes):
+        await asyncio.sleep(0.05)
+
+    @app.handler(hanging, uses=db)
+    async def write(body: bytes):
+        await asyncio.sleep(1000)
+
+    async with app.running():
+        await rig.produce(quick, [Record(b"")])
+        await asyncio.sleep(1)
+        await rig.produce(hanging, [Record(b"")] * 100)
+        await asyncio.sleep(5)
+        assert [one.handlers[0].paused for one in status(app.engine).sources] == [None, "stuck"]
+        answer = await app.why(hanging)
+        assert (answer.reason, "a handler that is held back" in answer.text) == ("stuck", True)
+
+
+@virtual
 @pytest.mark.parametrize(
     ("reason", "words", "db", "options", "work", "records", "about"),
     [

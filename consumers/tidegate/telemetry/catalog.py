@@ -55,7 +55,7 @@ METRICS = {
     "handler_level": Metric("gauge", _HANDLER, "The level that decides the handler's policy.", highest=True),
     "handler_paused": Metric("gauge", (*_HANDLER, "reason"), "1 while paused for that reason.", highest=True),
     "handler_tenants_held_back": Metric(
-        "gauge", _HANDLER, "Tenants that are paused, failing or told to wait."
+        "gauge", _HANDLER, "Tenants that are paused, failing, stuck or told to wait."
     ),
     "dependency_level": Metric("gauge", _DEPENDENCY, "Level of the dependency."),
     "dependency_limit": Metric("gauge", _DEPENDENCY, "Most permits in use at once, as of now."),
@@ -75,4 +75,4 @@ METRICS = {
 # These start at 0, because `increase` cannot see the first event of a series that begins with it.
 DEFERRED = (Reason.ERROR, Reason.TIMEOUT, Reason.REQUESTED, Reason.OVERLOADED, Reason.REFUSED, Reason.OUTAGE)
 DROPPED = (Reason.UNROUTED, Reason.EXPIRED, Reason.RETENTION)
-PAUSED = (Reason.LEVEL, Reason.BREAKER, Reason.OPERATOR)
+PAUSED = (Reason.LEVEL, Reason.BREAKER, Reason.OPERATOR, Reason.STUCK)

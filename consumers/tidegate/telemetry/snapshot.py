@@ -60,7 +60,7 @@ class HandlerStatus(_Part):
     handled: int
     mean_time: float
     held_back: dict[str, str]
-    """Some of the tenants that may not run now, each with `operator`, `breaker` or `overloaded`."""
+    """Some of the tenants that may not run now, each with `operator`, `breaker`, `stuck` or `overloaded`."""
     held_back_count: int
 
 

@@ -122,8 +122,9 @@ def _source(engine: Engine, intake: Intake, running: Counter[Route]) -> SourceSt
 def _handler(engine: Engine, route: Route, running: int) -> HandlerStatus:
     subjects, blame, now = engine.subjects[route], route.blame, engine.clock.now()
     broken = route.breaker_open
-    paused = route.paused or (Reason.BREAKER if broken else None)
     held_back = blame.held_back(now) | dict.fromkeys(route.paused_tenants, Reason.OPERATOR)
+    stuck = held_back.pop(None, None) if route.handler.tenant is None else None
+    paused = route.paused or (Reason.BREAKER if broken else stuck)
     return HandlerStatus(
         name=route.handler.name,
         priority=route.settings.priority,
