@@ -41,6 +41,8 @@ _HOLD = 2.0
 """Seconds without growth after lost calls, and while other replicas come back from a probe."""
 _CREEP = 0.03
 """The first step up after lost calls. Steps double, so five windows restore full speed."""
+_WARY = 0.2
+"""The least step up, as a share of the limit, while most calls are outstanding. Some may simply be rare."""
 _REVISE_EVERY = 1.0
 """Seconds between fits of the curve, which so take about 0.2% of a core."""
 _TO_KNEE = 1.25
@@ -276,7 +278,7 @@ class Search:
 
     def _grow(self, window: Window, most: float) -> None:
         if window.outstanding:
-            most = min(most, self.wanted + max(window.served, 1))
+            most = min(most, self.wanted + max(window.served, self.wanted * _WARY, 1))
         self._grew_from, self.wanted = self.wanted, min(self.wanted * math.exp(self._stride), most)
         self._stride = min(2 * self._stride, DOUBLE)
 

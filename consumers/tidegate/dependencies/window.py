@@ -60,7 +60,8 @@ class Window:
         self.succeeded = 0
         self.lost = 0
         self.saturated = False
-        self._running = 0
+        self._running = math.inf
+        """The fewest calls that were running after a tick."""
         self.samples = 0
         self.pooled: tuple[float, float] | None = None
         """The `score` and `error` of these calls together with other replicas'."""
@@ -74,7 +75,7 @@ class Window:
         self.succeeded += len(calls.latencies)
         self.lost += calls.ended - len(calls.latencies)
         self.saturated |= calls.saturated
-        self._running = calls.in_flight
+        self._running = min(self._running, calls.in_flight)
         self.samples += len(latencies)
         sizes = calls.sizes or [1.0] * len(latencies)
         self._sum += sum(latencies)
@@ -156,7 +157,7 @@ class Window:
     @property
     def outstanding(self) -> bool:
         """Whether most running calls are far longer than these, and have yet to show their latency."""
-        return self._running > 2 * self.rate * (self.mean + _HAND_OVER) + _BY_CHANCE
+        return math.inf > self._running > 2 * self.rate * (self.mean + _HAND_OVER) + _BY_CHANCE
 
     @property
     def turnover(self) -> float:
