@@ -325,6 +325,48 @@ async def test_a_tenant_that_was_told_to_wait_does_not_return_in_one_burst(app):
         assert both.started["busy"] < 2 * both.done["busy"]
 
 
+@pytest.mark.parametrize(("calls", "batch_size"), [(100, None), (1, 50)])
+async def test_a_tenant_that_is_told_to_wait_still_uses_its_quota(app, calls, batch_size):
+    made = Counter()
+
+    async def quota():
+        made[second := int(now())] += 1
+        if made[second] > calls:
+            raise Overloaded(retry_after=second + 1 - now())
+        await asyncio.sleep(0.1)
+
+    async def one(body: str):
+        await quota()
+
+    async def many(body: list[str]):
+        await quota()
+
+    api = app.dependency("api", adaptive=False, max_concurrency=15)
+    app.handler("in", uses=api, tenant="header:t", batch_size=batch_size)(many if batch_size else one)
+    async with Harness(app) as harness:
+        for _ in range(700):
+            harness.put("in", "", headers={"t": "busy"})
+        await harness.advance(6)
+        assert len(harness.handled) > 0.9 * 6 * calls * (batch_size or 1)
+
+
+async def test_a_shorter_wait_does_not_end_a_tenants_longer_one(app):
+    starts = []
+
+    @app.handler("in", tenant="key", order_by=None)
+    async def handle(body: float):
+        starts.append(now())
+        if body and len(starts) <= 2:
+            await asyncio.sleep(1 / body)
+            raise Overloaded(retry_after=body)
+
+    async with Harness(app) as harness:
+        harness.put("in", "20", key="busy")
+        harness.put("in", "2", key="busy")
+        await harness.advance(30)
+        assert starts[2] - starts[0] >= 20
+
+
 async def test_many_failing_tenants_make_few_log_lines(app, caplog):
     @app.handler("in", tenant="key", order_by=None)
     async def handle(body: str):

@@ -152,7 +152,8 @@ class Blame:
     ) -> None:
         now, tenant = self._clock.now(), job.tenant
         if retry_after and len(self.pushed_back) < _TENANTS_KEPT:
-            self.pushed_back.setdefault(tenant, Pause()).begin(now, min(retry_after, LONGEST_PAUSE))
+            pause = self.pushed_back.setdefault(tenant, Pause(job.route.settings.batch_size or 1))
+            pause.begin(now, min(retry_after, LONGEST_PAUSE), len(job.members))
         if alone:
             return
         other, at = self._last_push_back
