@@ -252,6 +252,35 @@ async def test_nothing_expires_for_a_straggler_or_another_tenants_slow_runs(app,
         assert len(harness.dropped) == dropped
 
 
+async def test_a_new_tenant_is_judged_by_what_most_others_take(app):
+    @app.handler("in", deadline="10s", tenant="key", order_by=None)
+    async def handle(body: str):
+        await asyncio.sleep(3)
+
+    async with Harness(app) as harness:
+        for tenant in range(9):
+            harness.put("in", "fresh", key=str(tenant))
+        await harness.advance(4)
+        await harness.send("in", "too close", key="new", age=8)
+        await harness.send("in", "in time", key="newer", age=6)
+        assert bodies(harness.parked) == [b"too close"]
+
+
+async def test_a_slow_spell_that_is_over_expires_nothing_of_a_tenant_that_was_away(app):
+    @app.handler("in", deadline="20s", tenant="key", order_by=None, uses=app.dependency("db", adaptive=False))
+    async def handle(body: float):
+        await asyncio.sleep(body)
+
+    async with Harness(app) as harness:
+        for tenant in ["away"] * 3 + list("abcdefgh"):
+            harness.put("in", "5", key=tenant)
+        await harness.advance(6)
+        for tenant in [*"abcdefgh", "away"]:
+            await harness.send("in", "0.1", key=tenant, age=18 if tenant == "away" else 0)
+            await harness.advance(0.2)
+        assert (len(harness.handled), harness.parked) == (20, [])
+
+
 async def test_a_handler_that_has_become_quick_again_stops_expiring_messages(app):
     seconds = 5
 

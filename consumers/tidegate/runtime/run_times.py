@@ -20,15 +20,18 @@ _MOST_TENANTS = 2048
 class RunTime:
     def __init__(self) -> None:
         self.expected = 0.0
+        self.usual = 0.0
+        """What other tenants took, as of its latest run."""
         self._latest: deque[float] = deque(maxlen=_KEPT)
         self._try_at = math.inf
 
-    def add(self, seconds: float) -> None:
+    def add(self, seconds: float, usual: float) -> None:
+        latest = self._latest
         if seconds * _FAR_QUICKER < self.expected:
-            self._latest.clear()
-        self._latest.append(seconds)
-        self.expected = median_low(self._latest) if len(self._latest) >= _FEWEST else 0.0
-        self._try_at = math.inf
+            latest.clear()
+        latest.append(seconds)
+        self.expected = median_low(latest) if len(latest) >= _FEWEST else min(usual, *latest)
+        self.usual, self._try_at = usual, math.inf
 
     def gets_a_try(self, now: float) -> bool:
         """Asked for each message that has time left, though too little."""
@@ -41,14 +44,29 @@ class RunTimes:
     def __init__(self, *, by_tenant: bool) -> None:
         self._by_tenant = by_tenant
         self._tenants: dict[bytes | None, RunTime] = {}
+        self._votes: dict[bytes | None, float] = {}
+        """The last run of each of the latest tenants. With one each, a flood cannot pass for them all."""
+        self._usual = RunTime()
+        """Stands in for a tenant that has not run, or not since most became far quicker."""
 
     def of(self, tenant: bytes | None) -> RunTime:
-        name = tenant if self._by_tenant else None
-        found = self._tenants[name] = self._tenants.pop(name) if name in self._tenants else RunTime()
-        if len(self._tenants) > _MOST_TENANTS:
-            del self._tenants[next(iter(self._tenants))]
-        return found
+        own = self._tenants.get(tenant if self._by_tenant else None)
+        if own is None:
+            return self._usual
+        usual = self._usual.expected
+        return self._usual if usual * _FAR_QUICKER < min(own.usual, own.expected) else own
 
     def add(self, tenants: list[bytes | None], times: list[float]) -> None:
-        for tenant, seconds in zip(tenants, times, strict=True):
-            self.of(tenant).add(seconds)
+        names = tenants if self._by_tenant else [None] * len(times)
+        votes, known = self._votes, self._tenants
+        for name, seconds in zip(names, times, strict=True):
+            votes.pop(name, None)
+            votes[name] = seconds
+            if len(votes) > _KEPT:
+                del votes[next(iter(votes))]
+        usual = self._usual.expected = median_low(votes.values()) if len(votes) == _KEPT else 0.0
+        for name, seconds in zip(names, times, strict=True):
+            own = known[name] = known.pop(name) if name in known else RunTime()
+            own.add(seconds, usual)
+            if len(known) > _MOST_TENANTS:
+                del known[next(iter(known))]
