@@ -9,6 +9,7 @@ from random import Random
 import pytest
 
 from tidegate import Overloaded
+from tidegate.dependencies.mix import Mix
 from tidegate.overload.levels import Level
 from tidegate.scheduling.route import Route
 from tidegate.testing import Harness
@@ -365,6 +366,22 @@ async def test_a_shorter_wait_does_not_end_a_tenants_longer_one(app):
         harness.put("in", "2", key="busy")
         await harness.advance(30)
         assert starts[2] - starts[0] >= 20
+
+
+@pytest.mark.parametrize("tenant", [None, "key"])
+async def test_a_private_dependency_compares_calls_only_if_they_can_differ(app, monkeypatch, tenant):
+    rounds = []
+    monkeypatch.setattr(Mix, "_learn", lambda mix: rounds.append(mix))
+
+    @app.handler("in", tenant=tenant, order_by=None)
+    async def handle(body: str):
+        await asyncio.sleep(0.01)
+
+    async with Harness(app) as harness:
+        for _ in range(50):
+            harness.put("in", "", key="a")
+        await harness.advance(1)
+        assert bool(rounds) == bool(tenant)
 
 
 async def test_many_failing_tenants_make_few_log_lines(app, caplog):

@@ -16,6 +16,9 @@ from tidegate.dependencies.window import SLACK, thinned
 type _Name = tuple[object, ...]
 """A handler and a tenant; a handler, for its other tenants; or nothing, for the other handlers."""
 
+ONLY_KIND = object()
+"""The caller of a dependency that can have no other. Hundreds of those would each take a part of the tick."""
+
 _SECONDS, _CALLS = 0.25, 12
 """The least in a round, after which sizes are revised."""
 _LATEST = 100
@@ -84,7 +87,9 @@ class Mix:
         self._rounds = 0
 
     def sizes(self, calls: Calls, now: float) -> list[float]:
-        """Takes a tick's calls, and returns a factor for each of their `thinned` latencies."""
+        """Takes a tick's calls, and returns a factor for each of their `thinned` latencies, or none."""
+        if calls.handlers[0] is ONLY_KIND:
+            return []
         callers = zip(thinned(calls.handlers), thinned(calls.tenants), strict=True)
         names = [(handler,) if tenant is None else (handler, tenant) for handler, tenant in callers]
         if not self._kinds:

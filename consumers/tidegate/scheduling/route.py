@@ -6,6 +6,7 @@ from typing import Any
 
 from tidegate.clock import Clock
 from tidegate.dependencies.bulkhead import Bulkhead
+from tidegate.dependencies.mix import ONLY_KIND
 from tidegate.dependencies.reservation import Reservation
 from tidegate.handler import Handler
 from tidegate.overload.levels import PRIORITIES, Level
@@ -274,7 +275,9 @@ class Route:
                 self.on_times(tenants, times)
             if self.blame.stuck.silent_since:
                 self.blame.stuck.succeeded(tenants, max(times), self.holding.clock.now())
-            self.whole_call.succeeded(starts, times, self._kind, tenants)
+            alone = self.whole_call is self.own and self.own.routes == 1
+            alike = alone and self._kind is self and self.handler.tenant is None
+            self.whole_call.succeeded(starts, times, ONLY_KIND if alike else self._kind, tenants)
             if self.whole_call is not self.own:
                 self.own.breaker.succeeded(len(starts), max(starts), self.holding.clock.now())
             self.mean_time += (self.times.add(times) - self.mean_time) * (0.3 if self.mean_time else 1)
