@@ -174,3 +174,21 @@ def test_a_probe_soon_after_it_joined_does_not_set_a_newcomer_back():
     full = limits.index(100)
     assert min(limits[full:]) < 60
     assert sum(limit < 90 for limit in limits[full:]) * TICK < 1.5
+
+
+@pytest.mark.parametrize(("theirs", "keeps"), [(0.2, True), (0.03, False)])
+def test_a_replica_with_quick_calls_keeps_its_share_in_a_queue_that_the_others_allow(theirs, keeps):
+    caller = Caller()
+    caller.run(20, pool(8, 0.01))
+    others = {
+        "cut": 0,
+        "measured": 0,
+        "limit": 8,
+        "baseline": math.log(theirs),
+        "loaded": math.log(1.4 * theirs),
+    }
+    caller.adaptive.hear([others])
+    limits = []
+    for step in range(100):
+        limits += caller.run(0.1, lambda _, queue=0.0008 * step: (0.01 + queue, True))
+    assert (median(limits[40:]) >= 7) == keeps

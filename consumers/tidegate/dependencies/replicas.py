@@ -9,7 +9,7 @@ import math
 import random
 from statistics import fmean, median_high, median_low
 
-from tidegate.dependencies.baseline import NEAR
+from tidegate.dependencies.baseline import DOUBLE, NEAR, Baseline
 from tidegate.dependencies.rounds import Report, Rounds
 from tidegate.dependencies.window import Window
 
@@ -70,6 +70,17 @@ class Replicas:
         """Of the others' calls with no queue, and of their latest, if they have proven a baseline."""
         unloaded, loaded = self.heard("baseline"), self.heard("loaded")
         return (median_low(unloaded), median_high(loaded)) if unloaded and loaded else None
+
+    def share_for(self, base: Baseline, window: Window) -> float | None:
+        """The limit that a replica keeps if its calls are far quicker than the others', which set the queue.
+
+        To it that queue looks long. It would give way for ever, and they would take what it left.
+        """
+        if (scores := self.scores) is None:
+            return None
+        theirs = scores[0] - window.mix
+        # They allow no queue that would make its calls slower than their own.
+        return self.mean_limit if base.score < theirs - DOUBLE and window.score < theirs + DOUBLE else None
 
     def whole(self, limit: float) -> int:
         """Each replica rounds at a point of its own, so that their sum can move by one permit at a time."""

@@ -264,6 +264,8 @@ class Search:
                 base.learn(window)  # One call at a time stands in no queue of ours.
             elif over > DOUBLE:
                 yield from self._probe(base, window, window.used * math.exp(target - over))
+        elif over > target and (least := self._replicas.share_for(base, window)):
+            self.move_to(max(self.wanted * math.exp((target - over) / 2), least))
         elif self._regain:
             self._grow(window, self.maximum)
         elif self.aim.knee and self.wanted < self._fell_from and over < target / 2:
