@@ -12,8 +12,10 @@ from tidegate.history import History
 from tidegate.outcomes import Overloaded
 from tidegate.reasons import Reason
 from tidegate.scheduling.job import Job
+from tidegate.scheduling.losses import Losses
 from tidegate.scheduling.pause import Pause
 from tidegate.scheduling.stuck import Stuck
+from tidegate.scheduling.tenants import Tenant
 from tidegate.selectors import as_text
 
 log = logging.getLogger("tidegate")
@@ -22,11 +24,6 @@ _TENANTS_KEPT = 2048
 # Push-back from two tenants within this many seconds is the dependency's, not theirs.
 _TOGETHER = 2.0
 _RECENT = 5.0
-_IN_A_ROW = 3
-# Each tenant that begins or resumes losing calls adds one to the spread, and each success leaves this much
-# of it. So it stays over `_WIDESPREAD` where about half of all calls are lost, whoever makes them.
-_SPREAD_LEFT = 0.8
-_WIDESPREAD = 2.0
 # Log lines a minute about single tenants. Hundreds of them may fail and recover by turns.
 _LINES = 20
 
@@ -47,9 +44,7 @@ class Blame:
         self._clock = clock
         self._lines = Bucket(_LINES / 60, clock.now() - 60, 60)
         self._breakers: dict[bytes | None, Breaker] = {}
-        self._losses: dict[bytes | None, tuple[int, float, float]] = {}
-        """Each ailing tenant's losses in a row: their count, when the first was overdue, and the last."""
-        self._spread, self._handled = 0.0, 0
+        self._losses = Losses()
         self._last_push_back: tuple[bytes | None, float] = (None, -math.inf)
 
     def failed(self, job: Job, bulkhead: Bulkhead, error: BaseException, started: float) -> None:
@@ -90,7 +85,7 @@ class Blame:
     def tenant_succeeded(self, tenant: bytes | None, started: float, now: float) -> None:
         breaker = self.ailing[tenant]
         breaker.succeeded(1, started, now)
-        self._losses.pop(tenant, None)
+        self._losses.streaks.pop(tenant, None)
         self._note(tenant, breaker)
         if not breaker.doubting:
             del self.ailing[tenant]
@@ -123,14 +118,28 @@ class Blame:
             self._log(logging.WARNING, tenant, "is held back: its calls do not end")
 
     def held_back(self, now: float) -> dict[bytes | None, Reason]:
-        reasons = {
-            tenant: Reason.OVERLOADED for tenant, pause in self.pushed_back.items() if pause.until > now
-        }
-        return (
-            reasons
-            | dict.fromkeys(self.stuck.tenants, Reason.STUCK)
-            | dict.fromkeys(self.open, Reason.BREAKER)
-        )
+        found = {name: Reason.OVERLOADED for name, pause in self.pushed_back.items() if pause.until > now}
+        found |= dict.fromkeys(self.stuck.tenants, Reason.STUCK)
+        return found | dict.fromkeys(self.open, Reason.BREAKER)
+
+    def admits(self, tenant: Tenant, now: float, *, last_permit: bool) -> bool:
+        """Whether it may start a job, which then counts as begun. Other tenants wait for a `last_permit`."""
+        name = tenant.name
+        pause, due = self.pushed_back.get(name), self.stuck.tenants.get(name)
+        if pause is not None and not pause.admits(now):
+            return False
+        # That one may be the limit's scout, which must not hang too.
+        if due is not None and (now < due or (last_permit and not self.stuck.may_take_last(name, now))):
+            return False
+        if name in self.open:
+            if self.ailing[name].probe_wait(now):
+                return False
+            tenant.jump(self.ailing[name].probe(now, len(tenant.ready)))
+        if due is not None:
+            self.stuck.rest(name, now)
+        if pause is not None:
+            pause.start()
+        return True
 
     def _lost_alone(self, tenant: bytes, bulkhead: Bulkhead, started: float, handled: int) -> bool:
         """Counts a lost call. Returns whether it says nothing of the dependency, which serves the others."""
@@ -139,13 +148,9 @@ class Blame:
         # The calls of its outage may go on timing out after that has ended.
         if breaker.is_open or (now - started > window and breaker.outage_at(started)):
             return True
-        # Quicker calls may begin after this one and still succeed before an outage does.
-        count, since, last = self._losses.get(tenant, (0, min(started + window, now), -math.inf))
-        self._losses[tenant] = count + 1, since, now
-        self._spread = self._spread * _SPREAD_LEFT ** (handled - self._handled) + (now - last > window)
-        self._handled = handled
-        suspect = tenant in self.stuck.tenants or (count + 1 >= _IN_A_ROW and self._spread < _WIDESPREAD)
-        return suspect and bulkhead.breaker.last_success > since
+        streak = self._losses.add(tenant, started, now, window, handled)
+        suspect = tenant in self.stuck.tenants or self._losses.stands_out(streak)
+        return suspect and bulkhead.breaker.last_success > streak.since
 
     def _push_back(
         self, job: Job, bulkhead: Bulkhead, retry_after: float | None, started: float, *, alone: bool
@@ -169,7 +174,7 @@ class Blame:
             oldest = next(iter(self._breakers))
             del self._breakers[oldest]
             self.ailing.pop(oldest, None)
-            self._losses.pop(oldest, None)
+            self._losses.streaks.pop(oldest, None)
             self.open.discard(oldest)
         if not breaker.doubting:
             # Its successes go unrecorded while it is well, so take the dependency's for them.

@@ -351,27 +351,10 @@ class Route:
             if bulkhead.breaker.is_open:
                 self.queue.bring_forward(bulkhead.breaker.probe(now, self.queue.count()))
 
-    def _leaves_last_permit(self, name: bytes | None, now: float) -> bool:
-        """It may be the limit's scout, which must not hang too while other tenants could use it."""
-        contested = len(self.queue.ring) > 1 and self.scarce() is not None
-        return contested and not self.blame.stuck.may_take_last(name, now)
-
     def _gate(self, tenant: Tenant, now: float) -> bool:
-        name, blame = tenant.name, self.blame
-        pause = blame.pushed_back.get(name)
-        if name in self.paused_tenants or (pause is not None and not pause.admits(now)):
+        if tenant.name in self.paused_tenants:
             return False
-        if self._capped and not self._rules.admits(name, now, self.queue.ungate):
+        if self._capped and not self._rules.admits(tenant.name, now, self.queue.ungate):
             return False
-        due = blame.stuck.tenants.get(name)
-        if due is not None and (now < due or self._leaves_last_permit(name, now)):
-            return False
-        if name in blame.open:
-            if blame.ailing[name].probe_wait(now):
-                return False
-            tenant.jump(blame.ailing[name].probe(now, len(tenant.ready)))
-        if due is not None:
-            blame.stuck.rest(name, now)
-        if pause is not None:
-            pause.start()
-        return True
+        last_permit = tenant.name in self.blame.stuck.tenants and len(self.queue.ring) > 1 and self.scarce()
+        return self.blame.admits(tenant, now, last_permit=bool(last_permit))
