@@ -42,10 +42,8 @@ class Drain:
         gauge, most, jam = self._gauge, self._gauge.limit, self._jam
         least, scout_at, gap = 2 if most > _ROOMY else 1, gauge.now, _SCOUT * max(jam.usual.turnover, TICK)
         while True:
-            limit, running = (
-                max(math.floor(jam.rate * self._base.seconds(jam.usual)), least),
-                gauge.calls.in_flight,
-            )
+            limit = max(math.floor(jam.rate * self._base.seconds(jam.usual)), least)
+            running = gauge.calls.in_flight
             if running <= limit or gauge.now >= self._deadline:
                 break
             if gauge.now >= scout_at and not self._timed_out:

@@ -90,10 +90,8 @@ class Replicas:
 
     def report(self, window: Window, vote: int) -> None:
         """Finishes a probe's round. `vote` is 1 to cut further, and -1 to stop."""
-        measured = (
-            {"score": window.score + window.mix, "error": window.error} if math.isfinite(window.error) else {}
-        )
-        self.probes.finish({"vote": vote} | measured)
+        measured = {"score": window.score + window.mix, "error": window.error}
+        self.probes.finish({"vote": vote} | (measured if math.isfinite(window.error) else {}))
 
     def go_deeper(self, window: Window) -> bool:
         """The others cannot outvote a queue in front of calls that are unlike theirs."""
