@@ -8,6 +8,7 @@ from statistics import median_low
 
 from tidegate.asgi.http import Scope
 from tidegate.dependencies.calls import Calls
+from tidegate.latest import keep_latest
 from tidegate.overload.classifier import EXPIRY
 from tidegate.overload.governor import PROCESS
 from tidegate.overload.signals import DependencySignals
@@ -47,8 +48,8 @@ class Latencies:
         if status < 300 or slow_error:
             endpoint = endpoint or _Endpoint(uses or [PROCESS])
             endpoint.calls.latencies.append(latency)
-            _keep(self._endpoints, (name, uses), endpoint)
-            _keep(self._by_shape, shaped, endpoint)
+            keep_latest(self._endpoints, (name, uses), endpoint, _KEPT)
+            keep_latest(self._by_shape, shaped, endpoint, _KEPT)
 
     def expected(self, shaped: str, now: float) -> float:
         """What such a request takes at present. It lapses, so that refusing them all cannot last."""
@@ -69,10 +70,3 @@ class Latencies:
                 for subject in endpoint.subjects:
                     votes[subject].append(endpoint.ratio)
         return {subject: median_low(ratios) for subject, ratios in votes.items()}
-
-
-def _keep[T](latest: dict[T, _Endpoint], key: T, endpoint: _Endpoint) -> None:
-    latest.pop(key, None)
-    latest[key] = endpoint
-    if len(latest) > _KEPT:
-        del latest[next(iter(latest))]

@@ -7,6 +7,8 @@ import math
 from collections import deque
 from statistics import median_low
 
+from tidegate.latest import keep_latest
+
 _KEPT = 9
 """Runs behind an estimate. Fewer than half of them change nothing, however slow they were."""
 _FEWEST = 3
@@ -60,13 +62,9 @@ class RunTimes:
         names = tenants if self._by_tenant else [None] * len(times)
         votes, known = self._votes, self._tenants
         for name, seconds in zip(names, times, strict=True):
-            votes.pop(name, None)
-            votes[name] = seconds
-            if len(votes) > _KEPT:
-                del votes[next(iter(votes))]
+            keep_latest(votes, name, seconds, _KEPT)
         usual = self._usual.expected = median_low(votes.values()) if len(votes) == _KEPT else 0.0
         for name, seconds in zip(names, times, strict=True):
-            own = known[name] = known.pop(name) if name in known else RunTime()
+            own = known.get(name) or RunTime()
             own.add(seconds, usual)
-            if len(known) > _MOST_TENANTS:
-                del known[next(iter(known))]
+            keep_latest(known, name, own, _MOST_TENANTS)
