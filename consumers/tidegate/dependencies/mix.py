@@ -97,12 +97,13 @@ class Mix:
             self._kinds[()] = _Kind(apart=True, calls=_KNOWN)
             self._level = math.log(calls.latencies[0] + SLACK)
         self._round += zip(names, [math.log(one + SLACK) for one in thinned(calls.latencies)], strict=True)
-        self._renew(set(names))
+        distinct: set[_Name] = set(names)
+        self._renew(distinct)
         complete = len(self._round) >= _CALLS and now - self._began >= _SECONDS
-        if complete or any(map(self._is_new, set(names))):
+        if complete or any(map(self._is_new, distinct)):
             self._learn()
             self._round, self._began = [], now
-        sizes = {name: math.exp(self._counted_as(name).size) for name in set(names)}
+        sizes = {name: math.exp(self._counted_as(name).size) for name in distinct}
         return [sizes[name] for name in names]
 
     def _counted_as(self, name: _Name) -> _Kind:
@@ -117,16 +118,17 @@ class Mix:
     def _renew(self, names: set[_Name]) -> None:
         """A kind that has been away is measured anew."""
         for name in names:
-            for kind in self._kinds.get(name), self._kinds.get(name[:1]), self._counted_as(name):
-                if kind and self._rounds - kind.round > _STALE:
+            kinds = self._kinds.get(name), self._kinds.get(name[:1]), self._counted_as(name)
+            for kind in filter(None, kinds):
+                if self._rounds - kind.round > _STALE:
                     kind.calls, kind.recent = 0, 0
-                if kind:
-                    kind.round = self._rounds
+                kind.round = self._rounds
 
     def _learn(self) -> None:
         self._rounds += 1
         self._latest = (self._latest + self._round)[-max(_LATEST, len(self._round)) :]
-        seen, fresh = self._summed_up(self._latest), self._summed_up(self._round)
+        seen = self._summed_up(self._latest)
+        fresh = seen if len(self._round) == len(self._latest) else self._summed_up(self._round)
         known = [(kind, one) for name, one in seen.items() if (kind := self._kinds[name]).is_witness]
         if known:
             self._level = _level(known)
